@@ -1,0 +1,1 @@
+"""The studies that join theory, models and figures. Each returns a result."""

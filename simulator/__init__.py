@@ -1,0 +1,1 @@
+"""Whatever produces activations: synthetic models, particles and pretrained decoders."""

@@ -1,0 +1,1 @@
+"""Pretrained decoders from transformers, behind the model protocol."""

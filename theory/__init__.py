@@ -1,0 +1,1 @@
+"""The estimators and the closed forms. Nothing here knows a particular model."""
