@@ -1,0 +1,64 @@
+"""Checks on arguments. Each returns the value ready for use, or raises an error that names it."""
+
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from attnfield.theory.errors import AttnfieldError
+
+Floats = NDArray[np.float64]
+
+
+def finite_array(
+    name: str,
+    value: ArrayLike,
+    shape: tuple[int | str, ...] | None = None,
+    low: float = -np.inf,
+    high: float = np.inf,
+) -> Floats:
+    """A non-empty float64 array within [low, high]. A string in `shape` labels a free axis."""
+    try:
+        array = np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise AttnfieldError(f"{name} must be a number or a regular array of numbers") from None
+    if shape is not None and not _has_shape(array, shape):
+        wanted = f"have shape [{', '.join(map(str, shape))}]" if shape else "be a single number"
+        raise AttnfieldError(f"{name} must {wanted}, but has shape {list(array.shape)}")
+    if array.size == 0:
+        raise AttnfieldError(f"{name} is empty")
+    if not np.isfinite(array).all():
+        raise AttnfieldError(f"{name} holds NaN or infinity")
+    if array.min() < low:
+        raise AttnfieldError(f"{name} must be at least {low:g}, but holds {array.min():g}")
+    if array.max() > high:
+        raise AttnfieldError(f"{name} must be at most {high:g}, but holds {array.max():g}")
+    return array
+
+
+def _has_shape(array: Floats, shape: tuple[int | str, ...]) -> bool:
+    """Free axes with the same label must be equally long."""
+    free: dict[str, int] = {}
+    return array.ndim == len(shape) and all(
+        length == (free.setdefault(axis, length) if isinstance(axis, str) else axis)
+        for length, axis in zip(array.shape, shape, strict=True)
+    )
+
+
+def finite_number(name: str, value: float, low: float = -np.inf, high: float = np.inf) -> float:
+    return float(finite_array(name, value, (), low, high))
+
+
+def whole_number(name: str, value: int, low: int = 1) -> int:
+    if not isinstance(value, Integral) or value < low:
+        raise AttnfieldError(f"{name} must be a whole number of at least {low}, not {value!r}")
+    return int(value)
+
+
+def probabilities(name: str, value: ArrayLike, shape: tuple[int | str, ...]) -> Floats:
+    """Distributions along the last axis, renormalised to remove rounding."""
+    array = finite_array(name, value, shape, low=0)
+    totals = array.sum(axis=-1, keepdims=True)
+    if np.abs(totals - 1).max() > 1e-6:
+        raise AttnfieldError(f"{name} must sum to 1 along its last axis")
+    return array / totals
