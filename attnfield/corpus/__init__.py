@@ -1,0 +1,9 @@
+"""Text in, windows of token ids out. Knows no model: the tokenizer is passed in."""
+
+from attnfield.corpus.corpus import Corpus
+from attnfield.corpus.overlap import overlap, sketch
+from attnfield.corpus.spooling import Encode, spool
+from attnfield.corpus.tasks import read_pairs
+from attnfield.corpus.views import Spool, Windows
+
+__all__ = ["Corpus", "Encode", "Spool", "Windows", "overlap", "read_pairs", "sketch", "spool"]

@@ -1,0 +1,110 @@
+"""Find corpus files, and read them as text."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from attnfield.theory.errors import AttnfieldError
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+CORPUS_SUFFIXES = (".txt", ".text", ".md", ".rst", ".parquet", *JSON_SUFFIXES, *TABLE_SUFFIXES)
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar")
+_OFFICE_SUFFIXES = (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods")
+_BOILERPLATE = ("readme", "license", "licence")
+
+
+def _open_zstd(path: Path) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(path, compression="zstd")
+
+
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that gives the format: `.jsonl` for `a.JSONL.gz`."""
+    if path.suffix.lower() in _DECOMPRESSORS:
+        path = path.with_suffix("")
+    return path.suffix.lower()
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise AttnfieldError(
+            f"--encoding {encoding} is not a text encoding; try utf-8, utf-16 or cp1252"
+        ) from None
+
+
+def check_file(path: Path) -> None:
+    if not path.exists():
+        raise AttnfieldError(f"{path}: no such file or folder")
+    if format_suffix(path) in _ARCHIVE_SUFFIXES:
+        raise AttnfieldError(f"{path} is an archive; unpack it and pass what it holds")
+    if format_suffix(path) in _OFFICE_SUFFIXES:
+        raise AttnfieldError(f"{path} is not plain text; export it as text or CSV")
+
+
+def find_files(path: Path) -> list[Path]:
+    """The file itself, whatever its name, or the corpus files under a folder in name order."""
+    if not path.is_dir():
+        check_file(path)
+        return [path]
+    files = sorted(_walk(path))
+    if not files:
+        raise AttnfieldError(
+            f"{path} holds no corpus files ({' '.join(CORPUS_SUFFIXES)}); "
+            "to read other files as text, name them directly"
+        )
+    return files
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise AttnfieldError(f"{error.filename} cannot be read: {error.strerror}")
+
+    for folder, subfolders, names in os.walk(root, onerror=refuse):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for name in names:
+            path = Path(folder, name)
+            stray = name.startswith(".") or path.stem.lower() in _BOILERPLATE
+            if not stray and format_suffix(path) in CORPUS_SUFFIXES:
+                yield path
+
+
+def read_lines(path: Path, encoding: str, limit: int = -1) -> Iterator[str]:
+    """Lines without a BOM and with LF ends. One longer than `limit` comes in pieces."""
+    opener = _DECOMPRESSORS.get(path.suffix.lower(), lambda plain: plain.open("rb"))
+    number = 1
+    try:
+        with io.TextIOWrapper(opener(path), encoding=encoding) as stream:
+            while line := stream.readline(limit):
+                # Binary files and UTF-16 can be valid UTF-8, but text has no NUL.
+                if "\0" in line:
+                    raise UnicodeError
+                yield line.removeprefix("\ufeff")
+                number += line.endswith("\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            number += error.object.count(b"\n", 0, error.start)
+        raise AttnfieldError(
+            f"{path}, line {number}: not {encoding} text; if it is text, "
+            "name its encoding with --encoding (such as cp1252 or utf-16)"
+        ) from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise AttnfieldError(f"{path} cannot be read: {cause}") from None

@@ -1,0 +1,67 @@
+"""Read the documents of one file."""
+
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from attnfield.corpus.chunks import PIECE_CHARS
+from attnfield.corpus.fields import DEFAULT_FIELD, choose_field, record_texts
+from attnfield.corpus.files import JSON_SUFFIXES, TABLE_SUFFIXES, format_suffix, read_lines
+from attnfield.corpus.records import check_width, json_values, table_rows
+from attnfield.theory.errors import AttnfieldError
+
+# A whole text, or the consecutive pieces of one that may not fit in memory.
+Document = str | Iterable[str]
+
+_PARQUET_BATCH_ROWS = 64
+_PARQUET_BUFFER_BYTES = 2**20
+
+
+def file_documents(path: Path, text_field: str | None, encoding: str) -> Iterator[Document]:
+    suffix = format_suffix(path)
+    if suffix in JSON_SUFFIXES:
+        yield from record_texts(_json_records(path, encoding), text_field)
+    elif suffix in TABLE_SUFFIXES:
+        yield from record_texts(_table_records(path, text_field, encoding), text_field)
+    elif suffix == ".parquet":
+        yield from record_texts(_parquet_records(path, text_field), text_field)
+    else:
+        yield read_lines(path, encoding, PIECE_CHARS)
+
+
+def _json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    for place, value in json_values(path, encoding):
+        if not isinstance(value, list):
+            yield place, value
+        elif format_suffix(path) == ".json":
+            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield from ((place, item) for item in value)
+
+
+def _table_records(path: Path, text_field: str | None, encoding: str) -> Iterator[tuple[str, Any]]:
+    rows = table_rows(path, encoding, [text_field or DEFAULT_FIELD])
+    _, header = next(rows, ("", []))
+    for place, row in rows:
+        check_width(place, row, len(header))
+        yield place, {name: cell for name, cell in zip_longest(header, row) if name}
+
+
+def _parquet_records(path: Path, text_field: str | None) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    string_types = (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
+    try:
+        with ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as table:
+            schema = table.schema_arrow
+            strings = [column.name for column in schema if column.type in string_types]
+            field = choose_field(str(path), schema.names, strings, text_field)
+            batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[field], use_threads=False)
+            values = (value for batch in batches for value in batch.column(0).to_pylist())
+            for number, value in enumerate(values, 1):
+                yield f"{path}, row {number}, field {field!r}", value
+    except (pyarrow.ArrowException, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise AttnfieldError(f"{path} cannot be read as Parquet: {cause}") from None

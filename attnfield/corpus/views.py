@@ -1,0 +1,86 @@
+"""Spooled token ids seen as documents, and as windows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from attnfield.corpus.splitting import plan_split
+from attnfield.corpus.storage import Stretches, Tokens
+from attnfield.theory.errors import AttnfieldError
+
+
+def text_per_window(context: int) -> int:
+    if context < 2:
+        raise AttnfieldError(f"--context must be at least 2, not {context}")
+    return context - 1
+
+
+class Windows:
+    """A read-only [n, context] array on disk. Each row is the start token and then text."""
+
+    def __init__(self, text: Stretches, context: int, start_token: int) -> None:
+        self._text = text
+        self._start_token = start_token
+        self.shape = (text.tokens // text_per_window(context), context)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: int | slice) -> np.ndarray:
+        """The chosen rows, as int64."""
+        chosen = range(len(self))[rows]
+        if isinstance(chosen, int):
+            return self[chosen : chosen + 1][0]
+        width = self.shape[1] - 1
+        windows = np.full((len(chosen), 1 + width), self._start_token, dtype=np.int64)
+        if chosen and chosen.step == 1:
+            ids = self._text.read(chosen.start * width, chosen.stop * width)
+            windows[:, 1:] = ids.reshape(-1, width)
+        else:
+            for window, row in zip(windows, chosen, strict=True):
+                window[1:] = self._text.read(row * width, (row + 1) * width)
+        return windows
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[row] for row in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype=dtype)
+
+
+class Spool:
+    """Tokenised documents on disk: document i is `lengths[i]` tokens of `base` from `starts[i]`."""
+
+    def __init__(self, base: Tokens, starts: np.ndarray, lengths: np.ndarray) -> None:
+        self._base = base
+        self._starts = starts[lengths > 0]
+        self._lengths = lengths[lengths > 0]
+        self.tokens = int(lengths.sum())
+
+    def split(self, tokens: int, *, seed: int) -> tuple["Spool", "Spool"]:
+        """(rest, taken), where `taken` has exactly `tokens` tokens from other documents.
+
+        Up to 3% of the rest is dropped to keep documents on one side. Where that is not enough,
+        `taken` gets the ends of some documents whose beginnings stay in the rest.
+        """
+        if not 0 <= tokens <= self.tokens:
+            raise AttnfieldError(
+                f"cannot hold out {tokens:,} tokens from a corpus of {self.tokens:,}; add text"
+            )
+        order, kept, taken = plan_split(self._lengths, tokens, seed)
+        # The corpus's first document has no blank line in front, so it cannot follow another.
+        order = order[np.argsort(self._starts[order] > 0, kind="stable")]
+        return (
+            Spool(self._base, self._starts, kept),
+            Spool(self._base, (self._starts + kept)[order], taken[order]),
+        )
+
+    def windows(self, context: int, start_token: int) -> Windows:
+        """The joined documents cut into windows. A last partial window is dropped."""
+        if self.tokens < (needed := text_per_window(context)):
+            raise AttnfieldError(
+                f"the text has {self.tokens:,} tokens but one window needs {needed:,}; "
+                "add text or lower --context"
+            )
+        return Windows(Stretches(self._base, self._starts, self._lengths), context, start_token)
