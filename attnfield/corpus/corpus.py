@@ -93,7 +93,7 @@ class Corpus:
     def _add_location(self, location: Location) -> None:
         if _is_hub_spec(location):
             spec = str(location)
-            is_local = parse_spec(spec)[0].startswith(("/", ".", "~"))
+            is_local = _exists(parse_spec(spec)[0])
             self._names.append(HUB_PREFIX + Path(spec).name if is_local else spec)
             self.sources.append(
                 Source(lambda: record_texts(hub_records(spec), self.text_field), reopenable=False)
@@ -126,8 +126,7 @@ class Corpus:
             if self.sources and not texts:
                 return
             items = texts
-        count = f"{len(items):,} " if isinstance(items, Sized) else ""
-        self._names.append(f"{count}documents from Python")
+        self._names.append(_describe(items))
         self.sources.append(
             Source(lambda: record_texts(_placed(items), self.text_field), reopenable=False)
         )
@@ -173,6 +172,12 @@ def _check_iterable(items: object) -> None:
         isinstance(items, Iterable) or hasattr(items, "__getitem__")
     ):
         raise AttnfieldError(f"a corpus is a path or an iterable of strings, not {kind}")
+
+
+def _describe(items: Iterable[Any]) -> str:
+    if isinstance(items, Sized):
+        return f"{len(items):,} document{'' if len(items) == 1 else 's'} in memory"
+    return "a one-shot iterator" if isinstance(items, Iterator) else "a stream of documents"
 
 
 def _placed(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:

@@ -69,9 +69,13 @@ def _field_texts(
             raise _no_field(place, field, record)
 
 
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _as_text(place: str, value: Any) -> str:
     if isinstance(value, str):
         return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_missing(value):
         return ""
     raise AttnfieldError(f"{place}: expected text, found {type(value).__name__}")

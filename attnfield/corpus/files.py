@@ -95,14 +95,16 @@ def read_lines(path: Path, encoding: str, limit: int = -1) -> Iterator[str]:
             while line := stream.readline(limit):
                 # Binary files and UTF-16 can be valid UTF-8, but text has no NUL.
                 if "\0" in line:
-                    raise UnicodeError
+                    raise UnicodeError("it holds a NUL character")
                 yield line.removeprefix("\ufeff")
                 number += line.endswith("\n")
     except UnicodeError as error:
+        reason = str(error)
         if isinstance(error, UnicodeDecodeError):
+            reason = error.reason
             number += error.object.count(b"\n", 0, error.start)
         raise AttnfieldError(
-            f"{path}, line {number}: not {encoding} text; if it is text, "
+            f"{path}, line {number}: not {encoding} text ({reason}); if it is text, "
             "name its encoding with --encoding (such as cp1252 or utf-16)"
         ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:

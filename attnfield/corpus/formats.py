@@ -8,7 +8,7 @@ from typing import Any
 from attnfield.corpus.chunks import PIECE_CHARS
 from attnfield.corpus.fields import DEFAULT_FIELD, choose_field, record_texts
 from attnfield.corpus.files import JSON_SUFFIXES, TABLE_SUFFIXES, format_suffix, read_lines
-from attnfield.corpus.records import check_width, json_values, table_rows
+from attnfield.corpus.records import check_width, json_values, numbered, table_rows
 from attnfield.theory.errors import AttnfieldError
 
 # A whole text, or the consecutive pieces of one that may not fit in memory.
@@ -32,12 +32,10 @@ def file_documents(path: Path, text_field: str | None, encoding: str) -> Iterato
 
 def _json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     for place, value in json_values(path, encoding):
-        if not isinstance(value, list):
-            yield place, value
-        elif format_suffix(path) == ".json":
-            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, 1))
+        if isinstance(value, list):
+            yield from numbered(place, value)
         else:
-            yield from ((place, item) for item in value)
+            yield place, value
 
 
 def _table_records(path: Path, text_field: str | None, encoding: str) -> Iterator[tuple[str, Any]]:

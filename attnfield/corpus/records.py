@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,12 @@ from attnfield.theory.errors import AttnfieldError
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 10
+_MAX_HEADER_CHARS = 2**16
 _MAX_CELL_CHARS = 2**31 - 1
+
+
+def numbered(place: str, items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{place}, item {number}", item) for number, item in enumerate(items, 1))
 
 
 def json_values(path: Path, encoding: str, **options: Any) -> Iterator[tuple[str, Any]]:
@@ -27,8 +32,8 @@ def json_values(path: Path, encoding: str, **options: Any) -> Iterator[tuple[str
             try:
                 value = decode(line.rstrip())
             except json.JSONDecodeError:
-                # Both layouts go by the name .json. Only the first line tells them apart.
-                if not (at_start and format_suffix(path) == ".json"):
+                # Each layout often has the other's suffix. The first line tells them apart.
+                if not (at_start and (format_suffix(path) == ".json" or line.strip() == "[")):
                     raise
                 value = decode(line + "".join(later for _, later in lines))
         except json.JSONDecodeError as error:
@@ -56,7 +61,8 @@ def table_rows(
     delimiter = None
     for line in lines:
         head.append(line)
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in delimiters}
+        start = [line[:_MAX_HEADER_CHARS]]
+        splits = {mark: next(csv.reader(start, delimiter=mark), []) for mark in delimiters}
         best = max(splits, key=lambda mark: len(splits[mark]))
         cells = [cell.strip().casefold() for cell in splits[best] if cell.strip()]
         if wanted.intersection(cells):

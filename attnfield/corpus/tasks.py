@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from attnfield.corpus.fields import find_field
+from attnfield.corpus.fields import find_field, is_missing
 from attnfield.corpus.files import JSON_SUFFIXES, check_encoding, check_file, format_suffix
-from attnfield.corpus.records import check_width, json_values, table_rows
+from attnfield.corpus.records import check_width, json_values, numbered, table_rows
 from attnfield.theory.errors import AttnfieldError
 
 _SIDES = ("input", "output")
@@ -34,8 +34,7 @@ def read_pairs(
 
 
 def _entries(place: str, collection: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    entries = collection.items() if isinstance(collection, Mapping) else collection
-    return ((f"{place}, item {number}", entry) for number, entry in enumerate(entries, 1))
+    return numbered(place, collection.items() if isinstance(collection, Mapping) else collection)
 
 
 def _json_entries(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
@@ -78,7 +77,9 @@ def _as_pair(place: str, entry: Any) -> tuple[str, str]:
         entry = [entry[key] for key in keys]
     sides = list(entry) if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry]
     if len(sides) != len(_SIDES):
-        raise AttnfieldError(f"{place}: expected an input and an output, found {len(sides)} values")
+        raise AttnfieldError(
+            f"{place}: expected 2 values, an input and an output, not {len(sides)}"
+        )
     return _as_word(place, "input", sides[0]), _as_word(place, "output", sides[1])
 
 
@@ -87,6 +88,6 @@ def _as_word(place: str, side: str, value: Any) -> str:
         value = json.dumps(value)
     if isinstance(value, Iterable) and not isinstance(value, str):
         raise AttnfieldError(f"{place}: the {side} must be text, not {type(value).__name__}")
-    if value is None or value != value or not (word := str(value).strip()):
+    if is_missing(value) or not (word := str(value).strip()):
         raise AttnfieldError(f"{place}: the {side} is empty")
     return word
