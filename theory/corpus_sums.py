@@ -1,0 +1,96 @@
+"""The pass that runs the model over the corpus and keeps only sums and means."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attnfield.theory.attention_sums import AttentionSums, Labels
+from attnfield.theory.controls import flat_tiles, keys_per_query
+from attnfield.theory.model import Attention, Model, own_output
+from attnfield.theory.shard import Shard
+from attnfield.theory.tiles import mix
+from attnfield.theory.type_means import Groups, TypeMeans
+from attnfield.theory.type_table import TypeTable
+
+
+class CorpusSums:
+    """Its memory depends on the types seen, the classes and the layers, not on the tokens."""
+
+    def __init__(self, model: Model, types: TypeTable, context: int, layers: list[int]):
+        shape, device = model.architecture, model.device
+        self.model, self.types, self.context = model, types, context
+        means = partial(TypeMeans, precision=model.precision, device=device)
+        sums = partial(
+            AttentionSums.zeros,
+            rows=types.seen,
+            classes=types.class_count,
+            context=context,
+            device=device,
+        )
+        value_size = shape.value_heads * shape.head_dim
+        self.windows_added = torch.zeros((), dtype=torch.int64)
+        self.counts = torch.zeros(types.seen, dtype=torch.int64)
+        self.inputs = means(types.seen, shape.width)
+        self.centroids = [means(types.tracked, shape.width) for _ in range(max(layers) + 1)]
+        self.values = {layer: means(len(types.class_of_row), value_size) for layer in layers}
+        self.attention = {layer: sums(shape.heads) for layer in layers}
+        self.flat = {
+            key: sums(2) for key in sorted({shape.sliding_windows[n] or 0 for n in layers})
+        }
+        self.keys_seen = {key: torch.zeros_like(self.counts) for key in self.flat}
+        self.outputs = torch.zeros(
+            shape.layers, shape.heads, shape.head_dim, dtype=torch.float64, device=device
+        )
+
+    @torch.no_grad()
+    def add(self, tokens: Tensor) -> None:
+        """Add a batch of windows, [B, T], given on the CPU."""
+        model, device = self.model, self.model.device
+        labels = self.types.labels(tokens, model.architecture.causal)
+        groups = Groups(labels.rows, self.counts, device)
+        for key, totals in self.keys_seen.items():
+            keys = keys_per_query(self.context, labels.causal, key or None)
+            totals.index_add_(0, labels.rows.flatten(), keys.repeat(len(tokens)))
+        labels = labels._replace(rows=labels.rows.to(device), classes=labels.classes.to(device))
+        tokens = tokens.to(device)
+        for sliding_window, sums in self.flat.items():
+            sums.add(flat_tiles(labels, sliding_window or None), labels)
+        residual = model.embed(tokens)
+        self.inputs.add(residual, groups)
+        for layer, centroids in enumerate(self.centroids):
+            record = partial(self._record, layer, labels, groups)
+            attend = record if layer in self.attention else own_output
+            residual = model.block(layer, residual, tokens, attend)
+            centroids.add(residual, groups)
+        self.windows_added += len(tokens)
+
+    def _record(self, layer: int, labels: Labels, groups: Groups, attention: Attention) -> Tensor:
+        self.values[layer].add(attention.values.permute(1, 2, 0, 3), groups)
+        tiles = self.attention[layer].passing(attention.tiles(), labels)
+        outputs = mix(tiles, attention.values, self.model.architecture.heads)
+        self.outputs[layer] += outputs.permute(1, 2, 0, 3)[:, int(labels.has_start) :].sum((0, 1))
+        return outputs
+
+    def _means(self) -> list[Tensor]:
+        tables = [self.inputs, *self.centroids, *self.values.values()]
+        return [part for means in tables for part in (means.table, means.wide)]
+
+    def _sums(self) -> list[Tensor]:
+        tables = [*self.attention.values(), *self.flat.values()]
+        totals = [self.windows_added, self.counts, self.outputs, *self.keys_seen.values()]
+        return totals + [table for sums in tables for table in sums]
+
+    def state(self) -> list[Tensor]:
+        """Every tensor that `add` changes. Copy into them to resume."""
+        return self._sums() + self._means()
+
+    def merge(self, shard: Shard) -> None:
+        """Turn this process's sums into those of all processes together."""
+        if shard.count == 1:
+            return
+        weights = self.counts.double() / self.types.counts
+        for table in self._means():
+            table[: len(weights)] *= weights[: len(table), None].to(table)
+        for table in self.state():
+            shard.add_up(table)

@@ -1,0 +1,43 @@
+"""Scores of predicted centroids against measured ones, and bootstrap intervals."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+RESAMPLES = 1000
+
+
+class Interval(NamedTuple):
+    """An estimate with its 95% interval."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def centred_cosines(predicted: Tensor, measured: Tensor) -> Tensor:
+    """cos(μ̂ - mean μ̂, μ - mean μ) for each type, [..., types, w] -> [..., types]."""
+    centred = (
+        side.double() - side.double().mean(-2, keepdim=True) for side in (predicted, measured)
+    )
+    return torch.cosine_similarity(*centred, dim=-1, eps=1e-30)
+
+
+def relative_errors(predicted: Tensor, measured: Tensor) -> Tensor:
+    """‖μ̂ - μ‖ / ‖μ‖ for each type, [..., types, w] -> [..., types]."""
+    return (predicted.double() - measured).norm(dim=-1) / measured.double().norm(dim=-1)
+
+
+def resampling_weights(count: int, seed: int) -> np.ndarray:
+    """[RESAMPLES, count]: the share of each bootstrap resample that each item makes up."""
+    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    return draws / count
+
+
+def bootstrap_mean(samples: np.ndarray, seed: int) -> Interval:
+    """The mean over the last axis, with a percentile interval."""
+    with np.errstate(invalid="ignore", over="ignore"):  # A control that diverged scores NaN.
+        means = samples @ resampling_weights(samples.shape[-1], seed).T
+        return Interval(samples.mean(-1), *np.quantile(means, [0.025, 0.975], axis=-1))

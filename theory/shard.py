@@ -1,0 +1,21 @@
+"""One process's part of a fit. All statistics are sums, so the parts add."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnfield.theory.windows import Rows, Windows
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    count: int = 1
+    add_up: Callable[[Tensor], None] = lambda tensor: None
+    """Replaces a tensor, in place, by its sum over all processes."""
+
+    def of(self, windows: Windows) -> Rows:
+        """This process's windows."""
+        first, last = (len(windows) * rank // self.count for rank in (self.rank, self.rank + 1))
+        return Rows(windows, first, last)

@@ -1,0 +1,124 @@
+"""A matrix product for Numba whose running sums stay in vector registers.
+
+Attention multiplies many small matrices, on which torch's CPU BLAS reaches under half of the
+machine's rate. LLVM will not find this blocking by itself, so the inner block is given as IR.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+BLOCK_ROWS = 4
+# A row of the block fills four of AVX-512's 32 registers, or two of AVX2's 16.
+PANEL_BYTES = 256 if binding.get_host_cpu_features().get("avx512f") else 64
+
+
+@intrinsic
+def _block(typer: Any, like: Any, left: Any, panel: Any, out: Any, rows: Any, depth: Any) -> Any:
+    """out[:rows] = left[:rows, :depth] @ panel[:depth], for rows <= BLOCK_ROWS.
+
+    `left` and `out` are (address, bytes between rows) and `panel` is an address. The array
+    `like` gives the number type.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, left, panel, out, rows, depth = arguments
+        scalar = context.get_value_type(like.dtype)
+        size = like.dtype.bitwidth // 8
+        lanes = PANEL_BYTES // size
+        vector = ir.VectorType(scalar, lanes)
+        first_lane = ir.VectorType(ir.IntType(32), lanes)(None)
+        last_row = builder.sub(rows, rows.type(1))
+
+        def row_pointer(matrix: Any, row: int, element: Any) -> Any:
+            # Rows past the end repeat the last one, so a short block needs no code of its own.
+            address, stride = cgutils.unpack_tuple(builder, matrix)
+            inside = builder.icmp_signed("<", rows.type(row), rows)
+            offset = builder.mul(builder.select(inside, rows.type(row), last_row), stride)
+            return builder.inttoptr(builder.add(address, offset), element.as_pointer())
+
+        sources = [row_pointer(left, row, scalar) for row in range(BLOCK_ROWS)]
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in sources]
+        lines = builder.inttoptr(panel, vector.as_pointer())
+        with cgutils.for_range(builder, depth) as loop:
+            line = builder.load(builder.gep(lines, [loop.index]), align=size)
+            for source, total in zip(sources, sums, strict=True):
+                factor = builder.load(builder.gep(source, [loop.index]))
+                factor = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
+                factor = builder.shuffle_vector(factor, factor, first_lane)
+                term = builder.fmul(factor, line, flags=["contract"])
+                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+        for row, total in enumerate(sums):
+            builder.store(builder.load(total), row_pointer(out, row, vector), align=size)
+
+    return types.none(like, left, panel, out, rows, depth), generate
+
+
+def _pack(matrix: np.ndarray, scale: float, panels: np.ndarray) -> None:
+    """panels[h, b, p, k, c] = scale * matrix[h, b, k, p * lanes + c], zero past the last column."""
+    heads, windows, depth, columns = matrix.shape
+    lanes = panels.shape[4]
+    for job in numba.prange(heads * windows):
+        head, window = job // windows, job % windows
+        for p in range(panels.shape[2]):
+            source, target = matrix[head, window, :, p * lanes :], panels[head, window, p]
+            filled = min(lanes, columns - p * lanes)
+            for k in range(depth):
+                for c in range(filled):
+                    target[k, c] = scale * source[k, c]
+                for c in range(filled, lanes):
+                    target[k, c] = 0
+
+
+def _product(
+    left: np.ndarray, panels: np.ndarray, first: tuple[int, int], group: int, out: np.ndarray
+) -> None:
+    """out[h, b] = left[h, b] @ the matrix packed at [(first[0] + h) // group, first[1] + b].
+
+    The last axis of `left` and of `out` must be contiguous.
+    """
+    heads, windows, rows, depth = left.shape
+    columns, lanes = out.shape[3], panels.shape[4]
+    first_head, first_window = first
+    for job in numba.prange(heads * windows):
+        head, window = np.int64(job) // windows, np.int64(job) % windows
+        source, target = left[head, window], out[head, window]
+        packed = panels[(first_head + head) // group, first_window + window]
+        spill = np.empty((BLOCK_ROWS, lanes), out.dtype)
+        for column in range(0, columns, lanes):
+            panel = _address(packed) + column // lanes * packed.strides[0]
+            for row in range(0, rows, BLOCK_ROWS):
+                count = min(BLOCK_ROWS, rows - row)
+                reads = (_address(source) + row * source.strides[0], source.strides[0])
+                if column + lanes <= columns:
+                    corner = _address(target) + row * target.strides[0] + column * out.itemsize
+                    _block(out, reads, panel, (corner, target.strides[0]), count, depth)
+                else:
+                    _block(out, reads, panel, (_address(spill), PANEL_BYTES), count, depth)
+                    for r in range(count):
+                        for c in range(columns - column):
+                            target[row + r, column + c] = spill[r, c]
+
+
+@numba.njit(inline="always")
+def _address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@cache
+def kernels(dtype: np.dtype) -> tuple[Callable[..., None], Callable[..., None]]:
+    """`_pack` and `_product`, compiled once for arrays of any strides."""
+    scalar = numba.from_dtype(dtype)
+    strided, panels = scalar[:, :, :, :], scalar[:, :, :, :, ::1]
+    corner = types.UniTuple(types.int64, 2)
+    options = {"parallel": True, "cache": True}
+    return (
+        numba.njit([(strided, scalar, panels)], **options)(_pack),
+        numba.njit([(strided, panels, corner, types.int64, strided)], **options)(_product),
+    )

@@ -1,0 +1,59 @@
+"""Replacing head outputs by what the mean field expects."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from attnfield.theory.errors import AttnfieldError
+from attnfield.theory.expectation import Expectation
+from attnfield.theory.model import Attention
+
+Mode = Literal["corpus", "context", "pattern", "values", "mean", "zero"]
+"""A head's output becomes (K @ v̄)[τ_i], Â @ v̄, Â @ v, A @ v̄, its mean over text, or zero."""
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+
+def require_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise AttnfieldError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+
+
+def substituted(
+    expectation: Expectation,
+    layer: int,
+    mode: Mode,
+    heads: Sequence[int],
+    positions: Tensor | None,
+    attention: Attention,
+) -> Tensor:
+    """The layer's outputs [H, B, T, d] with `heads` replaced, at `positions` [B, T] or at all."""
+    count = expectation.field.architecture.heads
+    replacement = _replacement(expectation, layer, mode, attention)
+    if len(heads) == count and positions is None:
+        return replacement
+    chosen = torch.zeros(count, 1, 1, 1, dtype=torch.bool)
+    chosen[list(heads)] = True
+    chosen = chosen.to(replacement.device, non_blocking=True)
+    if positions is not None:
+        chosen = chosen & positions[..., None]
+    return torch.where(chosen, replacement, attention.output())
+
+
+def _replacement(expectation: Expectation, layer: int, mode: Mode, attention: Attention) -> Tensor:
+    field = expectation.field
+    if mode == "corpus":
+        return expectation.corpus_outputs(layer)
+    if mode == "context":
+        return expectation.mix(layer, expectation.values(layer))
+    if mode == "pattern":
+        return expectation.mix(layer, attention.values)
+    if mode == "values":
+        return attention.output(expectation.values(layer))
+    mean = field.layers[layer].mean_output[:, None, None]
+    outputs = (mean if mode == "mean" else 0 * mean).repeat(1, *expectation.tokens.shape, 1)
+    if field.types.has_start:  # Every mode spares the start token, on which later sinks depend.
+        group = field.architecture.heads // field.architecture.value_heads
+        outputs[:, :, 0] = attention.values[:, :, 0].repeat_interleave(group, dim=0)
+    return outputs
