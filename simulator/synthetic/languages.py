@@ -1,0 +1,166 @@
+"""Random languages over the types 0 to types - 1."""
+
+from abc import ABC, abstractmethod
+
+import numba
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnfield.theory.closed_forms.arguments import (
+    Floats,
+    finite_number,
+    positive_number,
+    probabilities,
+    whole_number,
+)
+from attnfield.theory.closed_forms.finite_kernel import stationary_distribution
+from attnfield.theory.errors import AttnfieldError
+
+
+def generator(seed: int) -> np.random.Generator:
+    return np.random.default_rng(whole_number("seed", seed, low=0))
+
+
+class Language(ABC):
+    """A source of independent windows. A subclass sets `types` and defines `text`."""
+
+    types: int
+
+    def sample(self, windows: int, context: int, seed: int = 0, start: bool = True) -> np.ndarray:
+        """Token ids, int64 [windows, context]. With `start`, column 0 holds the id `types`."""
+        first = int(start)
+        shape = whole_number("windows", windows), whole_number("context", context, low=first + 1)
+        tokens = np.full(shape, self.types, dtype=np.int64)
+        tokens[:, first:] = self.text(windows, context - first, generator(seed))
+        return tokens
+
+    @abstractmethod
+    def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        """[windows, length], with no start token."""
+
+
+class Zipf(Language):
+    """Independent tokens with `frequencies` p[t] ∝ (t + 1)^-exponent."""
+
+    def __init__(self, types: int, exponent: float = 1.0):
+        self.types = whole_number("types", types)
+        weights = np.arange(1.0, types + 1) ** -finite_number("exponent", exponent, low=0)
+        self.frequencies = weights / weights.sum()
+
+    @property
+    def transition(self) -> Floats:
+        return np.tile(self.frequencies, (self.types, 1))
+
+    def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        return random.choice(self.types, (windows, length), p=self.frequencies)
+
+
+class Markov(Language):
+    """The stationary chain with P(next = t | this = s) = transition[s, t]."""
+
+    def __init__(self, transition: ArrayLike):
+        self.transition = probabilities("transition", transition, ("V", "V"))
+        self.types = len(self.transition)
+        self.frequencies = stationary_distribution(self.transition)
+
+    @classmethod
+    def random(cls, types: int, seed: int = 0, concentration: float = 1.0) -> "Markov":
+        """Rows from a symmetric Dirichlet. A low `concentration` makes them peaked."""
+        return cls(_dirichlet_rows(types, types, concentration, seed))
+
+    def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        return _chain(self, np.full((windows, 1), -1), np.zeros(self.types, int), length, random)
+
+
+class Topics(Language):
+    """Each window picks a row of `frequencies` [topics, types] and draws its tokens from it."""
+
+    def __init__(self, types: int, topics: int = 4, concentration: float = 0.3, seed: int = 0):
+        self.frequencies = _dirichlet_rows(topics, types, concentration, seed, "topics")
+        self.types = types
+
+    def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        topic = random.integers(len(self.frequencies), size=windows)
+        tokens = np.empty((windows, length), dtype=np.int64)
+        for index, row in enumerate(self.frequencies):
+            chosen = topic == index
+            tokens[chosen] = random.choice(self.types, (chosen.sum(), length), p=row)
+        return tokens
+
+
+class Repeated(Language):
+    """Each window draws `period` distinct types (all, by default) and repeats them in order."""
+
+    def __init__(self, types: int, period: int | None = None):
+        self.types = whole_number("types", types)
+        self.period = types if period is None else whole_number("period", period)
+        if self.period > types:
+            raise AttnfieldError(f"period must be at most types, {types}, not {period}")
+
+    def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        orders = random.permuted(np.tile(np.arange(self.types), (windows, 1)), axis=1)
+        return orders[:, np.arange(length) % self.period]
+
+
+class Induction(Language):
+    """Bigrams, except that each trigger's successor is drawn once for a whole window.
+
+    The triggers are the most frequent types of a random chain, and their successors are uniform
+    over the other types. `transition` holds that average in a trigger's row.
+    """
+
+    def __init__(self, types: int = 32, triggers: int = 4, seed: int = 0):
+        base = Markov.random(types, seed, concentration=0.3)
+        if whole_number("triggers", triggers) >= types:
+            raise AttnfieldError(f"triggers must be fewer than types, {types}, not {triggers}")
+        self.types = types
+        self.triggers = np.sort(np.argsort(-base.frequencies)[:triggers])
+        self._others = np.setdiff1d(np.arange(types), self.triggers)
+        base.transition[self.triggers] = np.isin(range(types), self._others) / len(self._others)
+        self._bigrams = Markov(base.transition)
+        self.transition = self._bigrams.transition
+
+    def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        successors = random.choice(self._others, (windows, 1 + len(self.triggers)))
+        successors[:, 0] = -1
+        column = np.zeros(self.types, int)
+        column[self.triggers] = 1 + np.arange(len(self.triggers))
+        return _chain(self._bigrams, successors, column, length, random)
+
+
+def _dirichlet_rows(
+    rows: int, types: int, concentration: float, seed: int, name: str = "types"
+) -> Floats:
+    alphas = np.full(whole_number("types", types), positive_number("concentration", concentration))
+    # The floor keeps every type reachable when a peaked row underflows.
+    return np.maximum(generator(seed).dirichlet(alphas, whole_number(name, rows)), 1e-15)
+
+
+def _chain(
+    bigrams: Markov,
+    successors: np.ndarray,
+    column: np.ndarray,
+    length: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Type s is followed by successors[window, column[s]], or by a bigram draw where that is -1."""
+    cumulative = np.vstack([bigrams.transition, bigrams.frequencies]).cumsum(1)
+    uniforms = random.random((len(successors), length))
+    return _walk(cumulative / cumulative[:, -1:], successors, column, uniforms)
+
+
+@numba.njit(cache=True)
+def _walk(
+    cumulative: np.ndarray, successors: np.ndarray, column: np.ndarray, uniforms: np.ndarray
+) -> np.ndarray:
+    """The last row of `cumulative` is the first token's distribution."""
+    tokens = np.empty(uniforms.shape, np.int64)
+    for b in range(len(tokens)):
+        state, forced = len(cumulative) - 1, -1
+        for i in range(tokens.shape[1]):
+            if forced >= 0:
+                state = forced
+            else:
+                state = int(np.searchsorted(cumulative[state], uniforms[b, i], side="right"))
+            tokens[b, i], forced = state, successors[b, column[state]]
+    return tokens

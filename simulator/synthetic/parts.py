@@ -1,0 +1,175 @@
+"""The terms of a head's logits. To add one, subclass the kind that it belongs to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnfield.simulator.synthetic.languages import generator
+from attnfield.simulator.synthetic.noise import hashed_noise
+from attnfield.theory.closed_forms.arguments import finite_array, positive_number, whole_number
+from attnfield.theory.errors import AttnfieldError
+
+
+@dataclass(eq=False)
+class Part:
+    """A term of the logits, multiplied by `strength`."""
+
+    strength: float = field(default=1.0, kw_only=True)
+
+
+class PairPart(Part, ABC):
+    """A logit that depends on the types of the query and of a text key."""
+
+    @abstractmethod
+    def table(self, types: int) -> ArrayLike:
+        """[types, types], query by key."""
+
+
+class LagPart(Part, ABC):
+    """A logit that depends on the distance to a text key."""
+
+    @abstractmethod
+    def profile(self, lags: np.ndarray) -> ArrayLike:
+        """One logit for each of `lags`, i - j. Negative lags look ahead."""
+
+
+class WindowPart(Part, ABC):
+    """A logit that may depend on anything in the window. It applies to the start key too."""
+
+    @abstractmethod
+    def logits(
+        self, tokens: np.ndarray, inputs: np.ndarray, queries: np.ndarray, keys: np.ndarray
+    ) -> ArrayLike:
+        """Anything that broadcasts to [B, Q, K].
+
+        `tokens` is [B, T] and the heads' `inputs` are [B, T, w]. `queries` [Q] are consecutive
+        positions, and `keys` [K] are the positions from 0.
+        """
+
+
+class UniformPairs(PairPart):
+    """1 for every pair, which moves mass from the start token to the text."""
+
+    def table(self, types: int) -> ArrayLike:
+        return np.ones((types, types))
+
+
+@dataclass(eq=False)
+class BlockPairs(PairPart):
+    """1 where both types lie in the same one of `blocks` runs of consecutive ids."""
+
+    blocks: int = 2
+
+    def table(self, types: int) -> ArrayLike:
+        block = np.arange(types) * whole_number("blocks", self.blocks) // types
+        return block[:, None] == block
+
+
+@dataclass(eq=False)
+class LowRankPairs(PairPart):
+    """⟨a[s], b[t]⟩ / √rank, with standard normal a and b."""
+
+    rank: int = 2
+    seed: int = 0
+
+    def table(self, types: int) -> ArrayLike:
+        a, b = generator(self.seed).standard_normal((2, types, whole_number("rank", self.rank)))
+        return a @ b.T / np.sqrt(self.rank)
+
+
+@dataclass(eq=False)
+class MatrixPairs(PairPart):
+    """matrix[s, t]"""
+
+    matrix: ArrayLike
+
+    def table(self, types: int) -> ArrayLike:
+        return finite_array("matrix", self.matrix, (types, types))
+
+
+@dataclass(eq=False)
+class LagDecay(LagPart):
+    """-|lag| / scale"""
+
+    scale: float = 8.0
+
+    def profile(self, lags: np.ndarray) -> ArrayLike:
+        return -np.abs(lags) / positive_number("scale", self.scale)
+
+
+@dataclass(eq=False)
+class LagPeak(LagPart):
+    """1 at one lag. The default makes a previous-token head."""
+
+    lag: int = 1
+
+    def profile(self, lags: np.ndarray) -> ArrayLike:
+        return lags == self.lag
+
+
+@dataclass(eq=False)
+class LagProfile(LagPart):
+    """by_lag[|lag|], with the last entry for every lag beyond."""
+
+    by_lag: ArrayLike
+
+    def profile(self, lags: np.ndarray) -> ArrayLike:
+        return finite_array("by_lag", self.by_lag, ("lags",)).take(np.abs(lags), mode="clip")
+
+
+@dataclass(eq=False)
+class StartSink(Part):
+    """by_type[s] on the start token, or 1 for every query."""
+
+    by_type: ArrayLike | None = None
+
+    def by_query(self, types: int) -> ArrayLike:
+        if self.by_type is None:
+            return np.ones(types)
+        return finite_array("by_type", self.by_type, (types,))
+
+
+@dataclass(eq=False)
+class InductionMatch(Part):
+    """1 on a key that follows another occurrence of the query's type, if that is a trigger.
+
+    By default every type is one.
+    """
+
+    triggers: Sequence[int] | None = None
+
+    def by_query(self, types: int) -> ArrayLike:
+        if self.triggers is None:
+            return np.ones(types)
+        if not np.isin(self.triggers, np.arange(types)).all():
+            raise AttnfieldError(f"triggers must be ids from 0 to {types - 1}")
+        return np.isin(np.arange(types), self.triggers)
+
+
+@dataclass(eq=False)
+class Content(Part):
+    """⟨x_i·W_Q, x_j·W_K⟩ / √rank on the head's input x, with Gaussian maps of variance 1/w."""
+
+    rank: int = 8
+    seed: int = 0
+
+    def maps(self, width: int) -> ArrayLike:
+        """W_Q and W_K, [2, w, rank], with the scale folded in."""
+        maps = generator(self.seed).standard_normal((2, width, whole_number("rank", self.rank)))
+        return maps / (width**0.5 * self.rank**0.25)
+
+
+@dataclass(eq=False)
+class Noise(WindowPart):
+    """Nearly normal, of variance 1, and fixed by the seed, the positions and the tokens so far."""
+
+    seed: int = 0
+
+    def logits(
+        self, tokens: np.ndarray, inputs: np.ndarray, queries: np.ndarray, keys: np.ndarray
+    ) -> ArrayLike:
+        seed = whole_number("seed", self.seed, low=0) % 2**63
+        return hashed_noise(seed, tokens, queries[0], queries[-1] + 1, len(keys))
