@@ -1,0 +1,29 @@
+"""Figures of several panels, and their files. Nothing here goes through pyplot."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from attnfield.figures.style import PANEL_SIZE
+
+_TRUETYPE = 42
+
+
+def panels(
+    rows: int, columns: int, *, panel_size: tuple[float, float] | None = None, share_y: bool = False
+) -> tuple[Figure, NDArray[Any]]:
+    """A figure and its [rows, columns] axes. `panel_size` is in inches; `share_y` is by row."""
+    width, height = panel_size or PANEL_SIZE
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, sharey="row" if share_y else False)
+
+
+def save_figure(figure: Figure, stem: Path) -> None:
+    """Write `stem`.pdf, with TrueType fonts embedded as journals ask, and `stem`.png."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"pdf.fonttype": _TRUETYPE}):
+        figure.savefig(f"{stem}.pdf", dpi=300, metadata={"CreationDate": None})
+    figure.savefig(f"{stem}.png", dpi=200)
