@@ -54,3 +54,8 @@ def token_label(token: object, *, limit: int = 20, show_spaces: bool = True) -> 
     # A legend drops labels that start with an underscore.
     guard = "\N{ZERO WIDTH SPACE}" if label.startswith("_") else ""
     return guard + label.replace("$", r"\$") or "∅"
+
+
+def plain_label(name: object) -> str:
+    """The name of a series as literal text."""
+    return token_label(name, limit=40, show_spaces=False)

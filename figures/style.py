@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
-from attnfield.figures.labels import token_label
+from attnfield.figures.labels import plain_label, token_font
 from attnfield.theory.errors import AttnfieldError
 
 BLUE = "#0072B2"
@@ -80,6 +80,13 @@ def look(name: str, index: int = 0) -> Look:
     return LOOKS.get(name, Look(PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)]))
 
 
+def in_order(frame: pd.DataFrame, column: str) -> list[tuple[str, pd.DataFrame]]:
+    """The rows of each name in `column`: known names in the order of `LOOKS`, then the rest."""
+    ranks = {name: rank for rank, name in enumerate(LOOKS)}
+    groups = [(str(name), rows) for name, rows in frame.groupby(column, sort=False)]
+    return sorted(groups, key=lambda group: ranks.get(group[0], len(ranks)))
+
+
 def styled_axes(ax: Axes | None, xlabel: str, ylabel: str, *, grid: bool = True) -> Axes:
     """Style and label `ax`. Without one, make it through pyplot, so that a notebook shows it."""
     if ax is None:
@@ -99,11 +106,11 @@ def styled_axes(ax: Axes | None, xlabel: str, ylabel: str, *, grid: bool = True)
 
 
 def add_legend(ax: Axes, handles: Sequence[Artist] | None = None, columns: int = 3) -> None:
-    """Put the legend in rows between the axes and their title, where it can hide no data."""
+    """Put the legend in rows above the axes, where it can hide no data."""
     handles = ax.get_legend_handles_labels()[0] if handles is None else handles
     if not handles:
         return
-    ax.legend(
+    legend = ax.legend(
         handles=handles,
         loc="lower left",
         bbox_to_anchor=(0, 1),
@@ -115,6 +122,8 @@ def add_legend(ax: Axes, handles: Sequence[Artist] | None = None, columns: int =
         columnspacing=1.2,
         labelspacing=0.3,
     )
+    for text in legend.get_texts():
+        text.set(**token_font())
 
 
 def integer_ticks(ax: Axes) -> None:
@@ -148,7 +157,7 @@ def draw_series(
     """Draw `y` against `x` in the look of `name`, with its interval as a band."""
     frame = frame.sort_values(x)
     style = look(name, index)._asdict() | {
-        "label": token_label(name, limit=40, show_spaces=False),
+        "label": plain_label(name),
         "linewidth": 1.5,
         "markersize": 3.5,
         "markevery": max(1, len(frame) // 16),

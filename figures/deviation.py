@@ -1,0 +1,118 @@
+"""Mean-field deviation: by head, split into its two terms, and against reliance on the context."""
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+
+from attnfield.figures.labels import plain_label
+from attnfield.figures.marks import add_colorbar, head_names, label_points, value_bars
+from attnfield.figures.scales import ceiling, plain_log_ticks, without_outliers
+from attnfield.figures.style import (
+    GREY,
+    INK,
+    add_legend,
+    finite,
+    interval,
+    look,
+    require_columns,
+    styled_axes,
+)
+from attnfield.theory.errors import AttnfieldError
+
+_SCORE = "Deviation score (1 = ordinary text)"
+
+
+def plot_head_map(frame: pd.DataFrame, ax: Axes | None = None, value: str = "score") -> Axes:
+    """A layer × head map of the column `value`. Heads with no value are grey."""
+    require_columns(frame, "layer", "head", value)
+    if frame.duplicated(["layer", "head"]).any():
+        raise AttnfieldError("a head map takes one row for each head")
+    ax = styled_axes(ax, "Head", "Layer", grid=False)
+    table = frame.pivot(index="layer", columns="head", values=value)
+    cells = table.to_numpy(dtype=float)
+    reach = ceiling(cells, factor=1e4)
+    norm: Normalize
+    if value == "score":
+        # A ratio: half and double lie equally far from the neutral colour.
+        reach = max(reach, 2)
+        norm, colours, label = LogNorm(1 / reach, reach), "RdBu_r", _SCORE
+    else:
+        signed = bool((cells < -0.1 * reach).any())
+        norm, colours = Normalize(-reach * signed, reach), "RdBu_r" if signed else "Blues"
+        label = plain_label(value.replace("_", " ").capitalize())
+    shown = np.clip(cells, norm.vmin, norm.vmax)
+    palette = colormaps[colours].with_extremes(bad=GREY)
+    image = ax.imshow(shown, cmap=palette, norm=norm, aspect="auto", interpolation="none")
+    for axis, names in ((ax.xaxis, table.columns), (ax.yaxis, table.index)):
+        ticks = range(0, len(names), -(-len(names) // 16))
+        axis.set_ticks(ticks, [str(names[tick]) for tick in ticks])
+    bar = add_colorbar(ax, image, label, extend="max" if (cells > reach).any() else "neither")
+    if value == "score":
+        plain_log_ticks(bar.ax.yaxis)
+    return ax
+
+
+def plot_deviation_split(frame: pd.DataFrame, ax: Axes | None = None, top: int = 15) -> Axes:
+    """The `top` heads by score, each bar divided by the shares of routing and values.
+
+    Columns: layer, head, score, score_low, score_high, routing. A share outside 0–1 is clipped.
+    """
+    require_columns(frame, "layer", "head", "score", "routing")
+    if top < 1:
+        raise AttnfieldError(f"top must be at least 1, not {top}")
+    ax = styled_axes(ax, _SCORE, "Head (layer.head)")
+    heads = frame.sort_values("score", ascending=False, kind="stable").head(top)
+    lengths = value_bars(ax, heads, "score", head_names(heads))
+    routing = lengths * np.clip(finite(heads["routing"]), 0, 1)
+    rows = np.arange(len(heads))
+    ax.barh(rows, routing, 0.7, color=look("routing").color, label="unusual routing")
+    ax.barh(
+        rows,
+        lengths - routing,
+        0.7,
+        routing,
+        color=look("values").color,
+        label="contextualised values",
+    )
+    ax.axvline(1, color=INK, linewidth=0.8, linestyle=":")
+    add_legend(ax)
+    return ax
+
+
+def plot_reliance(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Deviation against what the context saves, one line a probe, points labelled by level.
+
+    Columns: probe, level, score, reliance, and the _low and _high of the last two.
+    """
+    require_columns(frame, "probe", "level", "score", "reliance")
+    ax = styled_axes(ax, "Reliance on the context (nats saved)", _SCORE)
+    frame = frame.assign(**{name: without_outliers(frame[name]) for name in ("reliance", "score")})
+    frame = frame.dropna(subset=["reliance", "score"])
+    # "capitalize, shuffled" is a control of "capitalize": the same colour, dashed and hollow.
+    families = list(dict.fromkeys(str(probe).partition(",")[0] for probe in frame["probe"]))
+    for probe, rows in frame.groupby("probe", sort=False):
+        family, control, _ = str(probe).partition(",")
+        color, marker, _ = look(family, families.index(family))
+        rows = rows.sort_values("level")
+        ax.plot(
+            rows["reliance"],
+            rows["score"],
+            color=color,
+            marker=marker,
+            markersize=4.5,
+            markerfacecolor="white" if control else color,
+            linestyle="--" if control else "-",
+            label=plain_label(probe),
+        )
+        across, up = (without_outliers(interval(rows, name)) for name in ("reliance", "score"))
+        ax.hlines(rows["score"], across[0], across[1], color=color, linewidth=0.8, zorder=1)
+        ax.vlines(rows["reliance"], up[0], up[1], color=color, linewidth=0.8, zorder=1)
+    ax.axhline(1, color=INK, linewidth=0.8, linestyle=":")
+    ax.margins(0.08)
+    ax.set_xlabel(f"{ax.get_xlabel()}\nPoints are labelled by shots or by share repeated")
+    points = frame[["reliance", "score"]]
+    label_points(ax, [f"{level:g}" for level in frame["level"]], points, avoid=points)
+    add_legend(ax, columns=2)
+    return ax
