@@ -1,9 +1,12 @@
 """Mean-field deviation: by head, split into its two terms, and against reliance on the context."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm, Normalize
 
 from attnfield.figures.labels import plain_label
@@ -113,6 +116,12 @@ def plot_reliance(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax.margins(0.08)
     ax.set_xlabel(f"{ax.get_xlabel()}\nPoints are labelled by shots or by share repeated")
     points = frame[["reliance", "score"]]
-    label_points(ax, [f"{level:g}" for level in frame["level"]], points, avoid=points)
+    # A label at the end of an interval would read as a negative number.
+    strokes = [segment for lines in ax.findobj(LineCollection) for segment in lines.get_segments()]
+    strokes += [pair for line in ax.lines[:-1] for pair in pairwise(np.asarray(line.get_xydata()))]
+    inked = [np.linspace(stroke[0], stroke[1], 20) for stroke in strokes if len(stroke) == 2]
+    label_points(
+        ax, [f"{level:g}" for level in frame["level"]], points, np.vstack([points, *inked])
+    )
     add_legend(ax, columns=2)
     return ax

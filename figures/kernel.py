@@ -39,7 +39,7 @@ def plot_kernel(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         labels = [token_label(tokens[tick], limit=14) for tick in ticks]
         axis.set_ticks(ticks, labels, rotation=rotation, fontsize=size, **token_font())
     ax.tick_params(length=2, pad=2)
-    add_colorbar(ax, image, "Mean attention mass (square-root scale)")
+    add_colorbar(ax, image, "Attention (square-root scale)")
     return ax
 
 

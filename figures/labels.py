@@ -24,13 +24,21 @@ def _installed_families() -> tuple[str, ...]:
 
 
 @cache
+def _has_glyph(family: str, character: str) -> bool:
+    path = font_manager.findfont(font_manager.FontProperties(family=[family]))
+    return font_manager.get_font(path).get_char_index(ord(character)) != 0
+
+
 def _drawable(character: str) -> bool:
     # A lone combining mark would land on its neighbour.
     if not character.isprintable() or unicodedata.combining(character):
         return False
-    fonts = (font_manager.FontProperties(family=[family]) for family in _installed_families())
-    paths = (font_manager.findfont(font) for font in fonts)
-    return any(font_manager.get_font(path).get_char_index(ord(character)) for path in paths)
+    return any(_has_glyph(family, character) for family in _installed_families())
+
+
+def needs_second_font(text: str) -> bool:
+    """Whether `text` has a character that only one of the CJK fonts draws."""
+    return any(_drawable(each) and not _has_glyph(_FAMILIES[0], each) for each in set(text))
 
 
 def token_font() -> dict[str, Any]:

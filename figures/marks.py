@@ -68,7 +68,7 @@ def value_bars(ax: Axes, frame: pd.DataFrame, column: str, names: Sequence[str])
 
 def label_points(ax: Axes, labels: Sequence[str], points: ArrayLike, avoid: ArrayLike) -> None:
     """Label [n, 2] `points`, clear of one another and of the [m, 2] points in `avoid`."""
-    leader = {"arrowstyle": "-", "color": GREY, "linewidth": 0.4, "shrinkA": 0, "shrinkB": 2}
+    leader = {"arrowstyle": "-", "color": GREY, "linewidth": 0.4, "shrinkA": 1, "shrinkB": 2}
     notes = [
         note(ax, label, (x, y), (0, 0), ha="center", arrowprops=leader, in_layout=False, zorder=5)
         for label, (x, y) in zip(labels, finite(points), strict=True)

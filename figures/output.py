@@ -5,11 +5,13 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from numpy.typing import NDArray
 
+from attnfield.figures.labels import needs_second_font
 from attnfield.figures.style import PANEL_SIZE
 
-_TRUETYPE = 42
+_TRUETYPE, _OUTLINES = 42, 3
 
 
 def panels(
@@ -24,6 +26,8 @@ def panels(
 def save_figure(figure: Figure, stem: Path) -> None:
     """Write `stem`.pdf, with TrueType fonts embedded as journals ask, and `stem`.png."""
     stem.parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context({"pdf.fonttype": _TRUETYPE}):
+    # The common CJK fonts are not TrueType, and declaring them so makes an invalid PDF.
+    has_cjk = needs_second_font("".join(text.get_text() for text in figure.findobj(Text)))
+    with matplotlib.rc_context({"pdf.fonttype": _OUTLINES if has_cjk else _TRUETYPE}):
         figure.savefig(f"{stem}.pdf", dpi=300, metadata={"CreationDate": None})
     figure.savefig(f"{stem}.png", dpi=200)

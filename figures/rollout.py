@@ -21,7 +21,7 @@ from attnfield.figures.style import (
 from attnfield.theory.errors import AttnfieldError
 
 _METRICS = {
-    "cosine": "Centred cosine with measured centroids",
+    "cosine": "Centred cosine",
     "relative_error": "Relative error",
 }
 _TERMS = {
@@ -61,7 +61,7 @@ def plot_rollout(frame: pd.DataFrame, ax: Axes | None = None, metric: str = "cos
 def plot_error_budget(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The size of each term of the rollout's error. Columns: layer, term, size, _low, _high."""
     require_columns(frame, "layer", "term", "size")
-    ax = styled_axes(ax, "Layer (blocks applied)", "Size of the term ÷ size of the centroid")
+    ax = styled_axes(ax, "Layer (blocks applied)", "Norm relative to the centroid's")
     for index, (name, rows) in enumerate(in_order(frame, "term")):
         draw_series(
             ax, rows, "layer", "size", name, index, label=plain_label(_TERMS.get(name, name))

@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike, NDArray
 
 from attnfield.figures.labels import plain_label, token_font
@@ -29,7 +30,7 @@ FAINT = "#E6E6E6"
 PALETTE = (BLUE, VERMILION, GREEN, ORANGE, PINK, SKY, INK, GREY)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 
-PANEL_SIZE = (5.6, 3.8)
+PANEL_SIZE = (5.6, 4.2)
 LABEL_SIZE = 10
 SMALL_SIZE = 8.5
 
@@ -106,14 +107,17 @@ def styled_axes(ax: Axes | None, xlabel: str, ylabel: str, *, grid: bool = True)
 
 
 def add_legend(ax: Axes, handles: Sequence[Artist] | None = None, columns: int = 3) -> None:
-    """Put the legend in rows above the axes, where it can hide no data."""
+    """Put the legend in rows under the x label, where it hides neither data nor a title."""
     handles = ax.get_legend_handles_labels()[0] if handles is None else handles
     if not handles:
         return
+    labels = ax.xaxis.get_tightbbox() or ax.bbox
+    inches = (ax.bbox.y0 - labels.y0) / ax.figure.dpi
     legend = ax.legend(
         handles=handles,
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=ax.transAxes + ScaledTranslation(0, -inches, ax.figure.dpi_scale_trans),
         ncols=columns,
         frameon=False,
         fontsize=SMALL_SIZE,

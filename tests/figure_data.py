@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from attnfield.figures.token_view import TokenView, keys_per_token
+
 AWKWARD = ["$x$", "$", r"\$", "_a", "\n", " the", r"\xe2\x80", "中文", "🦜", "", "=1+1", "\u0301"]
 WORDS = [
     *AWKWARD,
@@ -192,3 +194,46 @@ def phase_diagram():
             "boundary": np.where(beta > 8.5, np.inf, boundary),
         }
     )
+
+
+def token_view(tokens, layers=12, count=12):
+    """Every token attends to the one before it; the mean field spreads over all that it sees."""
+    random = np.random.default_rng(0)
+    shape = (layers, count, len(tokens))
+    query, lag = np.ogrid[: len(tokens), : keys_per_token(*shape)]
+    scores = heads(layers, count)["score"].to_numpy().reshape(layers, count)
+    token_scores = scores[..., None] * np.exp(random.normal(-0.5, 1, shape))
+    token_scores[..., 0] = np.nan
+    by_key = {
+        "keys": (query - lag) % len(tokens),
+        "actual": np.where(query > 0, 0.75 * (lag == 1) + 0.25 * (lag == 0), lag == 0),
+        "expected": (lag <= query) / (query + 1),
+    }
+    return TokenView(
+        tokens=tokens,
+        unseen=np.arange(len(tokens)) % 11 == 3,
+        layers=list(range(layers)),
+        head_scores=scores,
+        token_scores=token_scores,
+        routing=random.uniform(0, 1, shape),
+        **{name: np.broadcast_to(array, (*shape, lag.size)) for name, array in by_key.items()},
+    )
+
+
+def report(view, **changes):
+    """The arguments of `report_page`."""
+    return {
+        "title": "Mean-field analysis of GPT-2",
+        "findings": [
+            "The ensemble predicts the last layer with a cosine of 0.83.",
+            "Head 0.9 deviates most.",
+        ],
+        "facts": {"Model": "openai-community/gpt2", "Tokens": "98,304"},
+        "rollout": rollout(),
+        "geometry": geometry(),
+        "heads": heads(),
+        "kernel": kernel(),
+        "lag_profile": lag_profile()[:256].drop(columns="head"),
+        "kernel_head": "4.11",
+        "view": view,
+    } | changes

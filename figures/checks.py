@@ -1,0 +1,29 @@
+"""How much of its tolerance each check used."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from attnfield.figures import style
+
+_INCHES_PER_CHECK = 0.19
+_FULL_SCALE = 1.5
+
+
+def plot_checks(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """One point for each `check`. Those off the scale, and NaNs, are drawn at its end."""
+    style.require_columns(frame, "check", "predicted", "measured", "tolerance", "passed")
+    if ax is None:
+        from matplotlib import pyplot
+
+        size = 7.5, 1 + _INCHES_PER_CHECK * len(frame)
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    style.styled_axes(ax, "|measured − predicted| / tolerance", "")
+    error = (frame["measured"] - frame["predicted"]).abs()
+    used = np.fmin((error / frame["tolerance"]).where(error != 0, 0), _FULL_SCALE)
+    colours = np.where(frame["passed"], style.BLUE, style.VERMILION)
+    ax.scatter(used, range(len(frame)), c=colours.tolist(), s=16, clip_on=False, zorder=3)
+    ax.axvline(1, color=style.INK, linewidth=1)
+    ax.set_yticks(range(len(frame)), frame["check"])
+    ax.set(xlim=(0, _FULL_SCALE), ylim=(len(frame) - 0.5, -0.5))
+    return ax
