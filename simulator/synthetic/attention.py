@@ -111,9 +111,9 @@ class SyntheticAttention:
         return True
 
     def _add_part(self, part: WindowPart, span: Span, target: np.ndarray) -> None:
-        window = (tensor[span.windows].detach().numpy() for tensor in (self.tokens, self.inputs))
-        positions = np.arange(span.queries.start, span.queries.stop), np.arange(span.keys)
-        term = np.asarray(part.logits(*window, *positions))
+        tokens, inputs = (t[span.windows].detach().numpy() for t in (self.tokens, self.inputs))
+        positions = np.arange(span.keys)
+        term = np.asarray(part.logits(tokens, inputs, positions[span.queries], positions))
         try:
             target += part.strength * term
         except (TypeError, ValueError):

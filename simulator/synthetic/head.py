@@ -41,9 +41,9 @@ class Head:
         return [part for part in self.parts if isinstance(part, kind) and part.strength != 0]
 
     @property
-    def planted(self) -> "Head":
-        """The head without the parts that `exact_kernel` does not cover."""
-        return Head(*(part for part in self.parts if isinstance(part, PLANTED_KINDS)))
+    def is_planted(self) -> bool:
+        """Whether it has only pair, lag and sink parts, which the context kernel can express."""
+        return all(isinstance(part, PLANTED_KINDS) for part in self.active(Part))
 
     def pair_logits(self, types: int) -> Floats:
         """[types, types]"""

@@ -155,9 +155,10 @@ def _walk(
 ) -> np.ndarray:
     """The last row of `cumulative` is the first token's distribution."""
     tokens = np.empty(uniforms.shape, np.int64)
-    for b in range(len(tokens)):
+    windows, length = uniforms.shape
+    for b in range(windows):
         state, forced = len(cumulative) - 1, -1
-        for i in range(tokens.shape[1]):
+        for i in range(length):
             if forced >= 0:
                 state = forced
             else:

@@ -167,7 +167,7 @@ class SyntheticModel:
 
 
 def _by_layer(heads: Head | Sequence, layers: int | None) -> list[list[Head]]:
-    listed = [heads] if isinstance(heads, Head) else list(heads)
+    listed: list = [heads] if isinstance(heads, Head) else list(heads)
     if all(isinstance(head, Head) for head in listed):
         listed = [listed] * whole_number("layers", 1 if layers is None else layers)
     for layer in listed:
