@@ -62,3 +62,37 @@ def probabilities(name: str, value: ArrayLike, shape: tuple[int | str, ...]) -> 
     if np.abs(totals - 1).max() > 1e-6:
         raise AttnfieldError(f"{name} must sum to 1 along its last axis")
     return array / totals
+
+
+def positive_number(name: str, value: float) -> float:
+    if finite_number(name, value) <= 0:
+        raise AttnfieldError(f"{name} must be positive, not {value}")
+    return float(value)
+
+
+def number_between(name: str, value: float, low: float, high: float) -> float:
+    if not low < finite_number(name, value) < high:
+        raise AttnfieldError(f"{name} must lie strictly between {low:g} and {high:g}, not {value}")
+    return float(value)
+
+
+def increasing_times(times: ArrayLike) -> Floats:
+    instants = finite_array("times", times, ("R",), low=0)
+    if (np.diff(instants) <= 0).any():
+        raise AttnfieldError("times must increase")
+    return instants
+
+
+def common_cosine(tokens: int, cosine: float) -> tuple[int, float]:
+    """n and a cosine that n independent unit vectors can all share."""
+    n = whole_number("tokens", tokens, low=2)
+    return n, number_between("cosine", cosine, -1 / (n - 1), 1)
+
+
+def gaussian_moments(mean: ArrayLike, covariance: ArrayLike) -> tuple[Floats, Floats]:
+    centre = finite_array("mean", mean, ("d",))
+    spread = finite_array("covariance", covariance, (len(centre), len(centre)))
+    rounding = 1e-10 * np.abs(spread).max()
+    if np.abs(spread - spread.T).max() > rounding or np.linalg.eigvalsh(spread)[0] < -rounding:
+        raise AttnfieldError("covariance must be symmetric and positive semi-definite")
+    return centre, spread

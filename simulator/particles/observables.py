@@ -1,0 +1,26 @@
+"""What is measured on positions [..., n, d]."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
+
+from attnfield.theory.closed_forms.arguments import Floats, finite_array, finite_number
+from attnfield.theory.errors import AttnfieldError
+
+
+def pair_cosines(positions: ArrayLike) -> Floats:
+    """⟨xᵢ, xⱼ⟩ for each pair i < j, [..., n(n - 1)/2]. On the sphere these are cosines."""
+    gram = _gram(positions)
+    return gram[..., *np.triu_indices(gram.shape[-1], 1)]
+
+
+def log_energy(positions: ArrayLike, beta: float) -> Floats:
+    """ln Σᵢⱼ exp(β⟨xᵢ, xⱼ⟩), [...]. The logarithm stays finite where the energy would not."""
+    return logsumexp(finite_number("beta", beta, low=0) * _gram(positions), axis=(-2, -1))
+
+
+def _gram(positions: ArrayLike) -> Floats:
+    x = finite_array("positions", positions)
+    if x.ndim < 2:
+        raise AttnfieldError(f"positions must have shape [..., n, d], but has {list(x.shape)}")
+    return x @ x.mT

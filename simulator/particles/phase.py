@@ -1,0 +1,68 @@
+"""The clustering phase diagram over depth and β."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnfield.simulator.particles.dynamics import Dynamics, Method, trajectories
+from attnfield.simulator.particles.observables import pair_cosines
+from attnfield.simulator.particles.starts import uniform_starts
+from attnfield.theory.closed_forms import clustering_layer, clustering_time
+from attnfield.theory.closed_forms.arguments import (
+    Floats,
+    finite_array,
+    positive_number,
+    whole_number,
+)
+
+_MOST_DEPTHS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class PhaseDiagram:
+    """Where tokens have clustered, and where theory expects them to.
+
+    Attributes:
+        beta: [B].
+        times: [R], depth as layer·step.
+        clustered: [B, R], the share of token pairs whose cosine has reached the threshold.
+        boundary: [B], the time at which theory has orthogonal tokens reach it, which is the limit
+            of high dimension. For "euler", inf where that is past the last layer.
+    """
+
+    beta: Floats
+    times: Floats
+    clustered: Floats
+    boundary: Floats
+
+
+def phase_diagram(
+    tokens: int,
+    dimension: int,
+    beta: ArrayLike,
+    layers: int,
+    step: float = 0.1,
+    *,
+    starts: int = 16,
+    threshold: float = 0.999,
+    softmax: bool = True,
+    method: Method = "euler",
+    seed: int = 0,
+) -> PhaseDiagram:
+    """Follow the same uniform starts under each `beta` [B], measuring at up to 201 even depths."""
+    betas = finite_array("beta", beta, ("B",), low=0)
+    stride = -(-whole_number("layers", layers) // _MOST_DEPTHS)
+    times = positive_number("step", step) * np.append(np.arange(0, layers, stride), layers)
+    if method == "euler":
+        boundary = step * clustering_layer(tokens, 0, betas, layers, step, threshold, softmax)
+    else:
+        boundary = clustering_time(tokens, 0, betas, threshold, softmax)
+    x = uniform_starts(starts, tokens, dimension, seed)
+    # Only cosines are measured, so coordinates within the tokens' span do.
+    x = np.linalg.qr(x.mT, mode="r").mT
+    dynamics = Dynamics(softmax=softmax)
+    # One β at a time bounds the memory that positions take.
+    cosines = (pair_cosines(trajectories(x, b, times, step, method, dynamics)) for b in betas)
+    clustered = np.array([(c >= threshold).mean(axis=(0, 2)) for c in cosines])
+    return PhaseDiagram(betas, times, clustered, boundary)
