@@ -118,7 +118,9 @@ def plot_reliance(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     points = frame[["reliance", "score"]]
     # A label at the end of an interval would read as a negative number.
     strokes = [segment for lines in ax.findobj(LineCollection) for segment in lines.get_segments()]
-    strokes += [pair for line in ax.lines[:-1] for pair in pairwise(np.asarray(line.get_xydata()))]
+    strokes += [
+        np.array(pair) for line in ax.lines[:-1] for pair in pairwise(np.asarray(line.get_xydata()))
+    ]
     inked = [np.linspace(stroke[0], stroke[1], 20) for stroke in strokes if len(stroke) == 2]
     label_points(
         ax, [f"{level:g}" for level in frame["level"]], points, np.vstack([points, *inked])

@@ -39,10 +39,10 @@ def _mode_label(mode: str) -> str:
 def plot_substitution(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The loss under each replacement. Columns: mode, loss, loss_low, loss_high."""
     require_columns(frame, "mode", "loss")
-    ax = styled_axes(ax, "Loss (nats per token)", "Heads replaced by")
+    ax = styled_axes(ax, "Loss (nats per token)", "Substitution")
     frame = pd.concat(rows for _, rows in in_order(frame, "mode"))
     modes = frame["mode"].tolist()
-    names = ["nothing (intact)" if mode == "intact" else _mode_label(mode) for mode in modes]
+    names = ["none (intact)" if mode == "intact" else _mode_label(mode) for mode in modes]
     lengths = value_bars(ax, frame, "loss", names)
     colors = [look(mode, index).color for index, mode in enumerate(modes)]
     ax.barh(range(len(modes)), lengths, 0.65, color=colors, alpha=0.8)
@@ -63,7 +63,7 @@ def plot_head_sweep(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     which = f": the {len(shown)} costliest of {len(spans)}" if len(shown) < len(spans) else ""
     ax = styled_axes(ax, f"Head replaced{which}", "Loss increase (nats per token)")
     frame = frame[frame["name"].isin(shown.index)]
-    top = ceiling(frame["loss_increase"], factor=1e4)
+    top = ceiling(frame["loss_increase"])
     limits = (-top, 1.5 * top)
     modes = in_order(frame, "mode")
     for index, (mode, rows) in enumerate(modes):

@@ -1,6 +1,5 @@
 """One head's mean field: attention from type to type, and by distance."""
 
-import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -30,7 +29,7 @@ def plot_kernel(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax = styled_axes(ax, "Key token", "Query token", grid=False)
     mass = finite(frame)
     # The square root keeps the rest visible beside an attention sink.
-    norm = PowerNorm(0.5, vmin=0, vmax=ceiling(mass[mass < 2], factor=np.inf))
+    norm = PowerNorm(0.5, vmin=0, vmax=ceiling(mass, factor=2))
     colours = colormaps["Blues"].with_extremes(bad=GREY)
     image = ax.imshow(mass, cmap=colours, norm=norm, aspect="auto", interpolation="none")
     for axis, tokens, rotation in ((ax.xaxis, frame.columns, 90), (ax.yaxis, frame.index, 0)):
@@ -59,7 +58,7 @@ def plot_lag_profile(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         ax.set_xticks(ticks, [str(tick) for tick in ticks])
     else:
         integer_ticks(ax)
-    top = ceiling(frame["attention"][frame["attention"] < 2], factor=np.inf)
+    top = ceiling(frame["attention"], factor=2)
     ax.set_ylim(-0.02 * top, 1.08 * top)
     if "head" in frame.columns:
         add_legend(ax, columns=4)

@@ -30,7 +30,7 @@ def note(
     ax: Axes, text: str, at: tuple[float, float], offset: tuple[float, float], **style: Any
 ) -> Annotation:
     """Small text, `offset` points away from the data point `at`."""
-    style = {"fontsize": SMALL_SIZE, "color": INK, "va": "center"} | token_font() | style
+    style = {"fontsize": SMALL_SIZE, "color": INK, "va": "center", **token_font(), **style}
     return ax.annotate(text, at, offset, textcoords="offset points", **style)
 
 
@@ -54,7 +54,7 @@ def value_bars(ax: Axes, frame: pd.DataFrame, column: str, names: Sequence[str])
     low, high = (np.where(values <= longest, end, np.nan) for end in interval(frame, column))
     high = np.minimum(high, 2 * longest)
     ends = np.fmax(lengths, high)
-    rows = np.arange(len(frame))
+    rows = range(len(frame))
     ax.hlines(rows, low, high, color=INK, linewidth=1.2, zorder=3)
     for row, value, end in zip(rows, values, ends, strict=True):
         text = f"{value:.3g} (off scale)" if value > longest else f"{value:#.3g}".rstrip(".")
@@ -95,11 +95,11 @@ class _LabelPlacer(Artist):
         directions = np.stack([_DIRECTIONS.real, _DIRECTIONS.imag], axis=1)
         gaps = np.array(_GAPS_IN_POINTS)[:, None, None] * point
         for label in self._notes:
-            half = Text.get_window_extent(label, renderer).size / 2 + point
+            half = np.array(Text.get_window_extent(label, renderer).size) / 2 + point
             offsets = (directions * gaps + np.clip(2 * directions, -1, 1) * half).reshape(-1, 2)
             centres = self._ax.transData.transform(label.xy) + offsets
             boxes = np.hstack([centres - half, centres + half])
-            outside = 4 * half.prod() - _overlaps(boxes, self._ax.bbox.extents[None])[:, 0]
+            outside = 4 * half.prod() - _overlaps(boxes, np.array([self._ax.bbox.extents]))[:, 0]
             best = np.argmin(np.round(_overlaps(boxes, taken) @ costs + 20 * outside))
             label.set_position(tuple(offsets[best] / point))
             # Covering another label is far worse than covering a marker.

@@ -66,7 +66,7 @@ def plot_error_budget(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
         draw_series(
             ax, rows, "layer", "size", name, index, label=plain_label(_TERMS.get(name, name))
         )
-    ax.set_ylim(0, 1.15 * ceiling(frame["size"], factor=1e3))
+    ax.set_ylim(0, 1.15 * ceiling(frame["size"], factor=_DIVERGED))
     _finish_layers(ax, frame, columns=2)
     return ax
 

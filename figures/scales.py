@@ -9,12 +9,16 @@ from attnfield.figures.style import finite
 
 
 def ceiling(values: ArrayLike, factor: float = 100.0) -> float:
-    """The largest magnitude within `factor` of the typical one; 1 if there is none."""
+    """The largest magnitude within `factor` of the typical one; 1 if there is none.
+
+    The typical one counts as at least 1, so that rounding noise cannot pass for the scale.
+    """
     sizes = np.abs(finite(values))
     sizes = sizes[sizes > 0]
     if not sizes.size:
         return 1.0
-    return float(sizes[sizes <= factor * np.quantile(sizes, 0.5, method="lower")].max())
+    typical = max(1.0, np.quantile(sizes, 0.5, method="lower"))
+    return float(sizes[sizes <= factor * typical].max())
 
 
 def without_outliers(values: ArrayLike, factor: float = 1e4) -> np.ndarray:

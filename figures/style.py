@@ -121,7 +121,7 @@ def add_legend(ax: Axes, handles: Sequence[Artist] | None = None, columns: int =
         ncols=columns,
         frameon=False,
         fontsize=SMALL_SIZE,
-        borderaxespad=0.2,
+        borderaxespad=0.5,
         borderpad=0.2,
         columnspacing=1.2,
         labelspacing=0.3,
@@ -160,7 +160,7 @@ def draw_series(
 ) -> None:
     """Draw `y` against `x` in the look of `name`, with its interval as a band."""
     frame = frame.sort_values(x)
-    style = look(name, index)._asdict() | {
+    style: dict[str, Any] = look(name, index)._asdict() | {
         "label": plain_label(name),
         "linewidth": 1.5,
         "markersize": 3.5,

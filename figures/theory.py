@@ -23,15 +23,18 @@ from attnfield.figures.style import (
 
 
 def _draw_measured(ax: Axes, frame: pd.DataFrame, x: str) -> None:
+    measured, error = finite(frame["measured"]), np.abs(finite(frame["standard_error"]))
+    limit = 100 * np.fmax.reduce(np.abs(finite(frame["predicted"])), initial=1)
+    shown = np.abs(measured) <= limit
     ax.errorbar(
         finite(frame[x]),
-        finite(frame["measured"]),
-        np.abs(finite(frame["standard_error"])),
+        np.where(shown, measured, np.nan),
+        np.minimum(error, limit),
         fmt="o",
         color=look("measured").color,
         markersize=3.5 if len(frame) < 50 else 2.5,
         elinewidth=0.8,
-        label="simulation ± 1 standard error",
+        label="simulation ± 1 standard error" + ("" if shown.all() else " (some off scale)"),
         zorder=3,
     )
     add_legend(ax)

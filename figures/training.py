@@ -32,6 +32,7 @@ def plot_training(frame: pd.DataFrame, ax: Axes | None = None, onset: float | No
     losses = [column for column in frame.columns if column.startswith(tuple(_LOSSES))]
     frame[losses] = without_outliers(frame[losses], factor=100)
     for column, (mode, label) in _LOSSES.items():
+        label += " (some off scale)" if frame[column].isna().any() else ""
         draw_series(ax, frame, "step", column, mode, label=label, markevery=1 + len(frame) // 30)
     if is_log_spaced(frame["step"]):
         ax.set_xscale("symlog", linthresh=frame["step"][frame["step"] > 0].min(), linscale=0.4)

@@ -6,13 +6,8 @@ import pandas as pd
 from attnfield.figures.token_view import TokenView, keys_per_token
 
 AWKWARD = ["$x$", "$", r"\$", "_a", "\n", " the", r"\xe2\x80", "中文", "🦜", "", "=1+1", "\u0301"]
-WORDS = [
-    *AWKWARD,
-    *(
-        " " + word
-        for word in "of and to in a is that for it with was on be by people government year new".split()
-    ),
-]
+COMMON = "of and to in a is that for it with was on be by people government year new"
+WORDS = [*AWKWARD, *(" " + word for word in COMMON.split())]
 
 
 def with_intervals(frame, **half_widths):
@@ -201,7 +196,7 @@ def token_view(tokens, layers=12, count=12):
     random = np.random.default_rng(0)
     shape = (layers, count, len(tokens))
     query, lag = np.ogrid[: len(tokens), : keys_per_token(*shape)]
-    scores = heads(layers, count)["score"].to_numpy().reshape(layers, count)
+    scores = heads(layers, count)["score"].to_numpy(copy=True).reshape(layers, count)
     token_scores = scores[..., None] * np.exp(random.normal(-0.5, 1, shape))
     token_scores[..., 0] = np.nan
     by_key = {

@@ -111,7 +111,7 @@
   function drawLegend(find, reach) {
     find(".af-ramp").style.background = `linear-gradient(to right, ${RAMP.map((rgb) => `rgb(${rgb})`)})`;
     const root = Math.sqrt(reach);
-    const ticks = [`≤ 1/${reach}`, `1/${root}`, "1", `${root}`, `≥ ${reach}`];
+    const ticks = [`≤1/${reach}`, `1/${root}`, "1", `${root}`, `≥${reach}`];
     find(".af-ramp-ticks").append(...ticks.map((tick) => make("span", "", tick)));
   }
 
@@ -161,7 +161,8 @@
     const names = headScores.map((_, at) => `Head ${data.layers[Math.floor(at / width)]}.${at % width}`);
     let head = indexOfLargest(headScores);
     let [token, held, scores, marked] = [0, false, [], []];
-    const reach = [3, 4, 6, 10, 30].map((side) => side ** 2).find((top) => top >= headScores[head]) ?? 900;
+    // Squares make round legend ticks; the margin is for tokens, which spread more than heads.
+    const reach = [3, 4, 6, 10, 30].map((side) => side ** 2).find((top) => top >= 2 * headScores[head]) ?? 900;
     const [map, text] = [find(".af-map"), find(".af-text")];
     const buttons = drawMap(map, data.layers, headScores, names, reach);
     const spans = drawText(text, data.tokens, data.unseen);
