@@ -1,6 +1,7 @@
 """What every study returns: a table, the facts about how it was made, and a plot."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,3 +31,9 @@ class Result(ABC):
 
     def _repr_html_(self) -> str:
         return self.to_frame().to_html(max_rows=40)
+
+
+def interval_columns(name: str, interval: Iterable[Any], index: Any = ()) -> dict[str, float]:
+    """An estimate and its bounds, each an array, as the columns name, name_low and name_high."""
+    names = name, f"{name}_low", f"{name}_high"
+    return {key: float(part[index]) for key, part in zip(names, interval, strict=True)}

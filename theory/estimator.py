@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.baseline import measure_baselines
 from attnfield.theory.classes import DEFAULT_TABLE_BUDGET, assign_classes, default_class_count
 from attnfield.theory.context_kernel import ContextKernel
-from attnfield.theory.corpus_kernel import CorpusKernel
+from attnfield.theory.corpus_kernel import CorpusKernel, ratio
 from attnfield.theory.corpus_sums import CorpusSums
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.mean_field import Controls, LayerField, MeanField, map_tensors
@@ -53,7 +54,7 @@ class Settings:
             )
 
     def fitted_layers(self, shape: Architecture) -> list[int]:
-        layers = sorted(set(range(shape.layers) if self.layers is None else self.layers))
+        layers = sorted(set(map(int, range(shape.layers) if self.layers is None else self.layers)))
         if not layers or layers[0] < 0 or layers[-1] >= shape.layers:
             raise AttnfieldError(f"layers must be among 0 to {shape.layers - 1}, not {layers}")
         return layers
@@ -83,8 +84,8 @@ def count_types(model: Model, windows: Windows, settings: Settings) -> TypeTable
     if wanted is None:
         heads = shape.heads * len(settings.fitted_layers(shape))
         wanted = default_class_count(int(counts.sum()), heads, settings.table_budget)
-    if isinstance(wanted, int):
-        classes = assign_classes(counts, model.token_embeddings(), wanted, settings.seed)
+    if isinstance(wanted, int | np.integer):
+        classes = assign_classes(counts, model.token_embeddings(), int(wanted), settings.seed)
     else:
         classes = torch.as_tensor(wanted, dtype=torch.int64)
         if classes.shape != counts.shape or classes.min() < 0:
@@ -171,13 +172,17 @@ def _layer_field(
     corpus = CorpusKernel.from_sums(measured, types, types.counts, dtype)
     values = types.fill_class_means(sums.values.pop(layer).result())
     values = values.unflatten(1, (shape.value_heads, shape.head_dim))
-    text_tokens = types.counts[int(types.has_start) :].sum()
+    text = slice(int(types.has_start), None)
+    text_tokens = types.counts[text].sum()
+    by_offset = ratio(measured.offset, counts.offset)
+    by_offset[:, sums.context - 1] = measured.own[:, text].sum(1) / text_tokens
     return LayerField(
         corpus,
         context,
         values,
         corpus.class_outputs(values[: types.seen], types),
         (sums.outputs[layer] / text_tokens).to(dtype),
+        by_offset.to(dtype),
         values.new_full((shape.heads, sums.context), torch.nan),
     )
 

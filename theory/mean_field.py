@@ -29,6 +29,8 @@ class LayerField:
     """[C, H, d], the part of K @ v̄ that depends on the query's class alone."""
     mean_output: Tensor
     """[H, d], over all text."""
+    by_offset: Tensor
+    """[H, 2T - 1], the mean of A_ij at index j - i + T - 1, without the start token."""
     baseline: Tensor
     """[H, T], the mean of ‖δ W_O‖² at each position of text that the fit kept back."""
 
@@ -60,6 +62,11 @@ class MeanField:
         return next(iter(self.layers.values())).baseline.shape[1]
 
     @property
+    def baselines(self) -> Tensor:
+        """[layers, H, T]"""
+        return torch.stack([layer.baseline for layer in self.layers.values()])
+
+    @property
     def depth(self) -> int:
         """The number of blocks up to the last fitted one."""
         return max(self.layers) + 1
@@ -84,13 +91,16 @@ class MeanField:
             )
         self.layer(layer)
 
-    def labels(self, tokens: Tensor) -> Labels:
-        """The rows and classes of a batch of windows, [B, T]."""
-        if tokens.shape[1] > self.context:
+    def require_length(self, length: int) -> None:
+        if length > self.context:
             raise AttnfieldError(
-                f"the input has {tokens.shape[1]} tokens with its start token, but the field was "
+                f"the input has {length} tokens with its start token, but the field was "
                 f"fitted on windows of {self.context}: shorten it, or fit with a larger --context"
             )
+
+    def labels(self, tokens: Tensor) -> Labels:
+        """The rows and classes of a batch of windows, [B, T]."""
+        self.require_length(tokens.shape[1])
         return self.types.labels(tokens, self.architecture.causal)
 
     def to(self, device: torch.device, precision: torch.dtype) -> "MeanField":

@@ -41,3 +41,25 @@ def bootstrap_mean(samples: np.ndarray, seed: int) -> Interval:
     with np.errstate(invalid="ignore", over="ignore"):  # A control that diverged scores NaN.
         means = samples @ resampling_weights(samples.shape[-1], seed).T
         return Interval(samples.mean(-1), *np.quantile(means, [0.025, 0.975], axis=-1))
+
+
+def rank_correlation(x: np.ndarray, y: np.ndarray, seed: int) -> Interval:
+    """Spearman's correlation over [levels, items]. An item is resampled with all its levels."""
+    from scipy.stats import rankdata
+
+    count = x.shape[1]
+    draws = np.random.default_rng(seed).integers(count, size=(RESAMPLES + 1, count))
+    draws[0] = np.arange(count)
+    ranks = [rankdata(side.T[draws].reshape(len(draws), -1), axis=1) for side in (x, y)]
+    found = torch.cosine_similarity(
+        *(torch.from_numpy(r - r.mean(1, keepdims=True)) for r in ranks)
+    )
+    return Interval(found[0].numpy(), *np.quantile(found[1:].numpy(), [0.025, 0.975]))
+
+
+def wilson_interval(successes: int, trials: int) -> Interval:
+    """A proportion, with an interval that stays honest at 0 and 1, where a bootstrap's is empty."""
+    from scipy.stats import binomtest
+
+    bounds = binomtest(successes, trials).proportion_ci(method="wilson")
+    return Interval(*np.array([successes / trials, bounds.low, bounds.high]))

@@ -5,7 +5,7 @@ A prediction reads the field's kernels and the first block's input, and no other
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,13 +20,6 @@ from attnfield.theory.type_means import Groups, TypeMeans
 from attnfield.theory.windows import Windows, batch_tokens, batches
 
 Kernel = Literal["centroid", "uniform", "cooccurrence", "permuted"]
-
-
-class Centroids(NamedTuple):
-    means: Tensor
-    """[blocks, F, w], after each block."""
-    counts: Tensor
-    """[F], on the CPU."""
 
 
 def rollout_depth(field: MeanField) -> int:
@@ -78,21 +71,26 @@ def centroid_rollout(
     return torch.stack(tracked)
 
 
-def ensemble_rollout(model: Model, field: MeanField, windows: Windows) -> Centroids:
-    """Run the blocks on windows of token ids with A replaced by Â, and average by type."""
+def ensemble_rollout(model: Model, field: MeanField, windows: Windows) -> Tensor:
+    """Run the blocks on windows of token ids with A replaced by Â: means [blocks, F, w]."""
 
     def attend(layer: int, labels: Labels, attention: Attention) -> Tensor:
         tiles = field.layers[layer].context.tiles(labels)
         return mix(tiles, attention.values, field.architecture.heads)
 
-    return _centroids(model, field, windows, attend, "Ensemble rollout")
+    return _centroids(model, field, windows, attend, field.types.tracked, "Ensemble rollout")
 
 
-def measure_centroids(model: Model, field: MeanField, windows: Windows) -> Centroids:
-    """The real model's centroids on `windows`, for the field's tracked types."""
-    return _centroids(
-        model, field, windows, lambda _, __, attention: attention.output(), "Measuring centroids"
-    )
+def measure_centroids(
+    model: Model, field: MeanField, windows: Windows, rows: int | None = None
+) -> Tensor:
+    """The real model's centroids on `windows`, [blocks, rows, w]. By default rows = F."""
+
+    def attend(layer: int, labels: Labels, attention: Attention) -> Tensor:
+        return attention.output()
+
+    rows = rows or field.types.tracked
+    return _centroids(model, field, windows, attend, rows, "Measuring centroids")
 
 
 @torch.no_grad()
@@ -101,13 +99,11 @@ def _centroids(
     field: MeanField,
     windows: Windows,
     attend: Callable[[int, Labels, Attention], Tensor],
+    rows: int,
     label: str,
-) -> Centroids:
+) -> Tensor:
     types, width, device = field.types, field.architecture.width, model.device
-    tables = [
-        TypeMeans(types.tracked, width, model.precision, device)
-        for _ in range(rollout_depth(field))
-    ]
+    tables = [TypeMeans(rows, width, model.precision, device) for _ in range(rollout_depth(field))]
     counts = torch.zeros(len(types.class_of_row), dtype=torch.int64)
     for batch in batches(windows, batch_tokens(device), label):
         tokens = batch.to(device)
@@ -117,4 +113,4 @@ def _centroids(
         for layer, means in enumerate(tables):
             residual = model.block(layer, residual, tokens, partial(attend, layer, labels))
             means.add(residual, groups)
-    return Centroids(torch.stack([means.result() for means in tables]), counts[: types.tracked])
+    return torch.stack([means.result() for means in tables])

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from attnfield.theory.progress import track
@@ -52,3 +53,11 @@ def batches(windows: Windows, tokens: int, label: str | None = None) -> Iterator
     step = max(1, tokens // windows.shape[1])
     for first in track(range(0, len(windows), step), label):
         yield torch.tensor(windows[first : first + step], dtype=torch.int64)
+
+
+def digest(windows: Windows) -> str:
+    """A hash of the ids."""
+    running = xxhash.xxh3_128(str(windows.shape).encode())
+    for tokens in batches(windows, 1 << 18):
+        running.update(tokens.numpy().data)
+    return running.hexdigest()

@@ -1,0 +1,63 @@
+"""The command line. It parses, calls the Python API and prints."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from attnfield.cli import deviations, fields, geometry, interventions, jobs, synthetic
+from attnfield.theory.errors import AttnfieldError
+
+app = typer.Typer(
+    help="Mean-field analysis of attention.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    jobs.analyze,
+    synthetic.validate,
+    synthetic.simulate,
+    fields.fit,
+    fields.info,
+    geometry.rollout,
+    geometry.error_budget,
+    deviations.deviation,
+    deviations.reliance,
+    interventions.substitute,
+    interventions.function_vector,
+    jobs.training,
+    jobs.figures,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"attnfield {version('attnfield')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="attnfield")
+    except (AttnfieldError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines())}")

@@ -51,8 +51,7 @@ class SoftmaxAttention:
         for span in spans(heads, windows, length, True, device):
             logits = queries.new_empty(span.shape)
             keys.multiply(queries[span.heads, span.windows, span.queries], span, logits)
-            if self.softcap is not None:
-                logits = (logits / self.softcap).tanh_() * self.softcap
+            logits = self._capped(logits)
             # Without a sliding window, only the square on the diagonal hides any key.
             first = 0 if sliding else span.queries.start
             if (size := span.keys - first) not in masks:
@@ -78,6 +77,22 @@ class SoftmaxAttention:
                 .to(values.dtype)
             )
         return mix(self.tiles(), values, heads, traced=self._traced)
+
+    def after(self, earlier: "SoftmaxAttention", positions: Tensor) -> Tensor:
+        """Outputs when each query stands alone at `positions` [B, T] in the windows of `earlier`."""
+        precision, groups = self.values.dtype, len(self.keys)
+        queries = (self.scale * self.queries.to(precision)).unflatten(0, (groups, -1))
+        on_earlier = queries @ earlier.keys.to(precision).mT[:, None]
+        on_itself = torch.linalg.vecdot(queries, self.keys.to(precision)[:, None])
+        lags = positions[..., None] - torch.arange(on_earlier.shape[-1], device=positions.device)
+        hidden = (lags == 0) | ~visible(lags, True, self.sliding_window)
+        logits = self._capped(on_earlier).masked_fill_(hidden, -torch.inf)
+        weights = torch.cat([logits, self._capped(on_itself)[..., None]], -1).softmax(-1)
+        outputs = weights[..., :-1] @ earlier.values[:, None]
+        return outputs.addcmul_(weights[..., -1:], self.values[:, None]).flatten(0, 1)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return logits if self.softcap is None else (logits / self.softcap).tanh_() * self.softcap
 
 
 def attention_function(

@@ -75,16 +75,24 @@ class Decoder:
     def block(
         self, layer: int, residual: Tensor, tokens: Tensor, attend: Attend = own_output
     ) -> Tensor:
-        args, kwargs = self._arguments(residual.shape[1])[layer]
+        length = residual.shape[1]
+        if length not in self._recorded:  # One window's arguments serve a whole batch.
+            arguments = self.arguments_at(torch.arange(length, device=self.device)[None])
+            self._recorded = {**dict(list(self._recorded.items())[-3:]), length: arguments}
+        return self.run_block(layer, residual, self._recorded[length][layer], attend)
+
+    def run_block(
+        self, layer: int, residual: Tensor, arguments: _Arguments, attend: Attend
+    ) -> Tensor:
+        args, kwargs = arguments
         return self.blocks[layer](residual.to(self.dtype), *args, **kwargs, attend=attend)
 
-    def _arguments(self, length: int) -> list[_Arguments]:
-        """Each block's other arguments, such as rotary angles. One window's serve a batch."""
-        if length not in self._recorded:
-            self.embed(torch.full((1, length), self._start_token, device=self.device))
-            recent = dict(list(self._recorded.items())[-3:])
-            self._recorded = {**recent, length: [tap.call[1:] for tap in self.taps]}
-        return self._recorded[length]
+    @torch.no_grad()
+    def arguments_at(self, positions: Tensor) -> list[_Arguments]:
+        """What the model passes to each block for `positions` [B, T], such as rotary angles."""
+        tokens = torch.full_like(positions, self._start_token)
+        self.shell.get_decoder()(input_ids=tokens, position_ids=positions, use_cache=False)
+        return [tap.call[1:] for tap in self.taps]
 
     @torch.no_grad()
     def logits(self, residual: Tensor) -> Tensor:

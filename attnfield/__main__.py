@@ -1,0 +1,3 @@
+from attnfield.cli import main
+
+main()

@@ -1,0 +1,130 @@
+"""Commands that measure deviation."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import BadParameter, Option
+
+import attnfield as af
+from attnfield.atomic import require_writable, write_text
+from attnfield.cli import options as o
+from attnfield.cli.output import print_json, show
+
+
+def deviation(
+    field: o.FieldPath,
+    text: Annotated[list[str] | None, Option(help="A prompt. May be repeated.")] = None,
+    probe: Annotated[Literal["induction"] | None, Option(help="Repeated random tokens.")] = None,
+    task: o.Task = None,
+    repeated: Annotated[
+        float, Option(min=0, max=1, help="The share of the probe that repeats.")
+    ] = 1.0,
+    shots: o.Shots = 10,
+    shuffled: Annotated[bool, Option("--shuffled", help="Give the shots wrong answers.")] = False,
+    count: o.Count = 32,
+    by: Annotated[
+        Literal["head", "layer", "token", "key", "geometry"],
+        Option(help="What a row is. The last three are of the first prompt."),
+    ] = "head",
+    head: Annotated[str | None, Option(help="Such as 5.1, for --by token and --by key.")] = None,
+    position: Annotated[int, Option(help="The query, for --by key. The start token is 0.")] = -1,
+    out: Annotated[
+        Path | None,
+        Option(help="Write the page (.html), the rows (.csv), or --head's raw vectors (.npz)."),
+    ] = None,
+    top: o.Top = 15,
+    model: o.OtherModel = None,
+    revision: o.Revision = None,
+    allow_other_weights: o.OtherWeights = False,
+    encoding: o.Encoding = "utf-8",
+    device: o.Device = None,
+    dtype: o.DType = None,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> None:
+    """Score each head's departure from its mean field, on a text, a probe or a task."""
+    if sum(source is not None for source in (text or None, probe, task)) != 1:
+        raise BadParameter("give exactly one of --text, --probe and --task")
+    suffix = out.suffix.lower() if out else None
+    if suffix not in (None, ".html", ".csv", ".npz"):
+        raise BadParameter("the name must end in .html, .csv or .npz", param_hint="--out")
+    chosen = _one_head(head, needed=by == "key" or suffix == ".npz")
+    options = o.model_options(field, model, revision, device, dtype, allow_other_weights)
+    if out:
+        require_writable(out, overwrite=True)
+    pairs = o.read_task(task, encoding)
+    with af.show_progress():
+        result = af.deviation(
+            field,
+            text or None,
+            probe=probe,
+            repeated=repeated,
+            task=pairs,
+            shots=shots,
+            shuffled=shuffled,
+            count=count,
+            seed=seed,
+            **options,
+        )
+    rows = result.table(by, chosen, position)
+    if out and suffix == ".html":
+        write_text(out, result.to_html())
+    elif out and suffix == ".npz" and chosen:
+        import numpy as np
+
+        np.savez(out, **result.detail().vectors(*chosen))  # type: ignore[arg-type]
+    elif out:
+        import pandas as pd
+
+        from attnfield.figures.tables import write_csv
+
+        write_csv(pd.DataFrame(rows), out)
+    if json:
+        print_json(result.meta, rows)
+    elif by == "head":
+        show(result, json, list(rows[0])[:8], result.top(top))
+    else:
+        ranked = (
+            sorted(rows, key=lambda row: -row["score"])[:top]
+            if by == "token" and not chosen
+            else rows
+        )
+        show(
+            result,
+            json,
+            rows=[
+                {**row, "token": repr(row["token"])} if "token" in row else row for row in ranked
+            ],
+        )
+
+
+def _one_head(text: str | None, needed: bool) -> tuple[int, int] | None:
+    if text is None and not needed:
+        return None
+    layer, _, head = (text or "").partition(".")
+    if not (layer.isdecimal() and head.isdecimal()):
+        raise BadParameter("name one head, such as 5.1", param_hint="--head")
+    return int(layer), int(head)
+
+
+def reliance(
+    field: o.FieldPath,
+    task: o.Task = None,
+    count: o.Count = 32,
+    model: o.OtherModel = None,
+    revision: o.Revision = None,
+    allow_other_weights: o.OtherWeights = False,
+    encoding: o.Encoding = "utf-8",
+    device: o.Device = None,
+    dtype: o.DType = None,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> None:
+    """Set deviation against the loss that the context saves, on induction or on a task."""
+    options = o.model_options(field, model, revision, device, dtype, allow_other_weights)
+    pairs = o.read_task(task, encoding)
+    with af.show_progress():
+        result = af.reliance(
+            field, task=pairs, name=task and task.stem, count=count, seed=seed, **options
+        )
+    show(result, json)

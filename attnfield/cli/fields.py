@@ -1,0 +1,78 @@
+"""Commands that make and describe a field."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+import attnfield as af
+from attnfield.atomic import require_writable
+from attnfield.cli import options as o
+from attnfield.cli.output import cell, print_json
+
+
+def fit(
+    corpus: o.Corpora,
+    out: Annotated[Path, Option(help="The field file to write.")],
+    model: o.ModelName = "openai-community/gpt2",
+    revision: o.Revision = None,
+    context: o.Context = None,
+    max_tokens: o.MaxTokens = None,
+    classes: o.Classes = None,
+    table_budget: Annotated[float, Option(min=1e-6, help="GiB for the class tables.")] = 1.25,
+    context_kernel: Annotated[
+        Literal["max-entropy", "pair-mean"], Option(help="pair-mean is blind to distance.")
+    ] = "max-entropy",
+    rounds: Annotated[
+        int | None,
+        Option(min=1, help="Of iterative scaling. [default: 1, or 60 where that is cheap]"),
+    ] = None,
+    shrinkage: Annotated[float, Option(min=0, help="Prior mass on each pair of classes.")] = 0.05,
+    layers: Annotated[str | None, Option(help="Fit only these, such as 0-3,7.")] = None,
+    text_field: o.TextField = None,
+    encoding: o.Encoding = "utf-8",
+    device: o.Device = None,
+    dtype: o.DType = None,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Fit a model's mean field on a corpus. After an interruption, the same command resumes."""
+    text, chosen = o.open_corpus(corpus, text_field, encoding), o.integers(layers, "--layers")
+    require_writable(out, overwrite)
+    with af.show_progress():
+        af.fit(
+            model,
+            text,
+            revision=revision,
+            context=context,
+            max_tokens=max_tokens,
+            classes=classes,
+            table_budget=table_budget * 2**30,
+            context_kernel=context_kernel,
+            rounds=rounds,
+            shrinkage=shrinkage,
+            layers=chosen,
+            device=device,
+            dtype=dtype,
+            seed=seed,
+            out=out,
+            overwrite=overwrite,
+        )
+    if os.environ.get("RANK", "0") == "0":
+        info(out, json)
+
+
+def info(field: o.FieldPath, json: o.Json = False) -> None:
+    """Show a field's model, corpus and settings."""
+    meta = {**af.info(field), "bytes": field.stat().st_size}
+    if json:
+        windows = meta["architecture"]["sliding_windows"]
+        layers = meta["settings"]["layers"]
+        print_json(meta, [{"layer": layer, "sliding_window": windows[layer]} for layer in layers])
+        return
+    del meta["architecture"]["sliding_windows"]
+    for key, value in meta.items():
+        if value is not None:
+            print(f"{key:<22}{cell(value)}")

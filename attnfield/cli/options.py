@@ -1,0 +1,101 @@
+"""The options that commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+if TYPE_CHECKING:
+    from attnfield.corpus import Corpus
+
+_CORPUS_HELP = "Files, folders or hf://NAME data sets."
+Corpora = Annotated[list[str], Argument(metavar="CORPUS...", help=_CORPUS_HELP)]
+OptionalCorpora = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[CORPUS...]", help=f"{_CORPUS_HELP} By default, State of the Union addresses."
+    ),
+]
+TextField = Annotated[str | None, Option(help="The field or column that holds the text.")]
+Encoding = Annotated[str, Option(help="The encoding of text files.")]
+Context = Annotated[
+    int | None,
+    Option(min=2, help="Window length with its start token. [default: 256, or the field's]"),
+]
+MaxTokens = Annotated[int | None, Option(min=1, help="Read no more tokens than this.")]
+
+FieldPath = Annotated[Path, Argument(metavar="FIELD", help="A file written by fit.")]
+ModelName = Annotated[str, Option("--model", help="A Hub name or a folder.")]
+OtherModel = Annotated[str | None, Option("--model", help="Use this model, not the field's own.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
+OtherWeights = Annotated[
+    bool, Option("--allow-other-weights", help="Compare other weights with this field.")
+]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: CUDA if present]")]
+DType = Annotated[
+    str | None, Option(help="float32, bfloat16, float16 or float64. [default: float32]")
+]
+Classes = Annotated[int | None, Option(min=1, help="[default: by corpus size and --table-budget]")]
+
+Task = Annotated[Path | None, Option(help="Input and output pairs: JSON, JSON Lines or CSV.")]
+Shots = Annotated[int, Option(min=0, help="Examples in a few-shot prompt.")]
+Count = Annotated[int, Option(min=1, help="The number of prompts.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Fixes every random choice.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object with meta and rows.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing field.")]
+Top = Annotated[int, Option(min=1, help="Rows to print. --json gives all.")]
+PerText = Annotated[
+    int | None, Option("--max-tokens", min=1, help="Tokens in each of the two texts, at most.")
+]
+OutFolder = Annotated[Path, Option("--out", help="The folder to write in.")]
+
+
+def open_corpus(paths: list[str] | None, text_field: str | None, encoding: str) -> "Corpus":
+    """Done before torch is imported, so that a wrong path is reported at once."""
+    from attnfield.corpus import Corpus
+
+    return Corpus.from_paths(paths or [], text_field=text_field, encoding=encoding)
+
+
+def read_task(path: Path | None, encoding: str) -> list[tuple[str, str]] | None:
+    from attnfield.corpus import read_pairs
+
+    return None if path is None else read_pairs(path, encoding=encoding)
+
+
+def model_options(
+    field: Path,
+    model: str | None,
+    revision: str | None,
+    device: str | None,
+    dtype: str | None,
+    other: bool,
+) -> dict[str, Any]:
+    """The keywords that pair `field` with a model. The file is checked here, ahead of slow imports."""
+    from attnfield.field_header import info
+
+    info(field)
+    return {
+        "model": model,
+        "revision": revision,
+        "device": device,
+        "dtype": dtype,
+        "allow_other_weights": other,
+    }
+
+
+def integers(text: str | None, option: str) -> list[int] | None:
+    """Such as "0-3,7" or "-1"."""
+    if text is None:
+        return None
+    numbers: list[int] = []
+    try:
+        for item in map(str.strip, text.split(",")):
+            first, dash, last = item[1:].partition("-")
+            low = int(item[:1] + first)
+            numbers += range(low, int(last) + 1) if dash else [low]
+    except ValueError:
+        numbers = []
+    if not numbers:
+        raise BadParameter(f"{text!r} is not a list of numbers such as 0-3,7", param_hint=option)
+    return numbers

@@ -1,0 +1,92 @@
+"""Prompts of unequal length, and their batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnfield.pairing import Pairing
+from attnfield.text import is_token_array, token_array
+from attnfield.theory.errors import AttnfieldError
+from attnfield.theory.model import Model
+from attnfield.theory.progress import track
+from attnfield.theory.windows import batch_tokens
+
+
+class Prompt(NamedTuple):
+    ids: np.ndarray
+    """[T], from the start token on."""
+    marked: Sequence[int]
+    """The positions that are measured."""
+
+
+class Batch(NamedTuple):
+    indices: list[int]
+    """Which prompts these are."""
+    tokens: Tensor
+    """[B, T], padded on the right, where a causal model's real tokens cannot see."""
+    marked: Tensor
+    """[B, T] of bool."""
+
+
+def read_prompts(pairing: Pairing, given: Any) -> list[Prompt]:
+    """From a text, several texts, or windows of ids. Every text position is marked."""
+    start = pairing.field.mean_field.architecture.start_token
+    if is_token_array(given):
+        rows = list(token_array(given, pairing.subject))
+    else:
+        texts = [given] if isinstance(given, str) else list(given)
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise AttnfieldError("give a text, a list of texts, or an array of token ids")
+        rows = pairing.tokenizer.prompts(texts, start or 0)
+    prompts = [Prompt(ids, range(start is not None, len(ids))) for ids in rows]
+    if not all(prompt.marked for prompt in prompts):
+        raise AttnfieldError("a text to measure is empty")
+    return prompts
+
+
+def prompt_batches(
+    model: Model, prompts: Sequence[Prompt], label: str | None = None
+) -> Iterator[Batch]:
+    """Prompts of like length together, longest first."""
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
+    groups: list[list[int]] = []
+    for index in order:
+        longest = len(prompts[groups[-1][0]].ids) if groups else 0
+        full = not groups or (len(groups[-1]) + 1) * longest > batch_tokens(model.device)
+        if full or 4 * len(prompts[index].ids) < 3 * longest - 8:
+            groups.append([])
+        groups[-1].append(index)
+    for group in track(groups, label):
+        length = len(prompts[group[0]].ids)
+        tokens, marked = (
+            np.empty((len(group), length), np.int64),
+            np.zeros((len(group), length), bool),
+        )
+        for row, index in enumerate(group):
+            ids = prompts[index].ids
+            tokens[row, : len(ids)], tokens[row, len(ids) :] = ids, ids[-1]
+            marked[row, prompts[index].marked] = True
+        yield Batch(group, *(torch.from_numpy(part).to(model.device) for part in (tokens, marked)))
+
+
+@torch.no_grad()
+def run_blocks(
+    model: Model, tokens: Tensor, residual: Tensor | None = None, first: int = 0
+) -> Tensor:
+    """The last block's output, from the input to block `first`."""
+    residual = model.embed(tokens) if residual is None else residual
+    for layer in range(first, model.architecture.layers):
+        residual = model.block(layer, residual, tokens)
+    return residual
+
+
+def mean_losses(pairing: Pairing, prompts: list[Prompt]) -> np.ndarray:
+    """Each prompt's mean loss on the tokens that follow its marked positions."""
+    decoder, means = pairing.decoder, np.empty(len(prompts))
+    for indices, tokens, marked in prompt_batches(decoder, prompts):
+        losses = decoder.losses(run_blocks(decoder, tokens)[marked], tokens.roll(-1, 1)[marked])
+        means[indices] = [part.mean().item() for part in losses.split(marked.sum(1).tolist())]
+    return means

@@ -1,0 +1,120 @@
+"""The main job: check the estimator, fit, score the rollouts, rank the heads, write a report."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attnfield.atomic import require_writable, write_text
+from attnfield.field import Field
+from attnfield.pairing import pair
+from attnfield.result import Result
+from attnfield.studies.deviation import Deviation, deviation
+from attnfield.studies.findings import findings
+from attnfield.studies.fit import fit
+from attnfield.studies.rollout import Rollout, rollout
+from attnfield.subject import Device, DType, open_subject
+from attnfield.text import checked, read_text
+from attnfield.theory.errors import AttnfieldError
+from attnfield.validation import planted_kernel_check
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+DEFAULT_MODEL = "openai-community/gpt2"
+# The report shows this and not the corpus, so that it can be shared.
+SAMPLE = (
+    "When Mary and John went out, John gave it to Mary. Later, Professor Quillfeather opened the "
+    "Zanzibar Observatory. Nobody thanked Professor Quillfeather for the Zanzibar Observatory."
+)
+
+
+@dataclass(repr=False)
+class Analysis(Result):
+    """Its rows are the rollout's. `meta` holds the findings and the top heads."""
+
+    field: Field
+    rollout: Rollout
+    induction: Deviation
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        return self.rollout.plot(ax)
+
+    def to_html(self) -> str:
+        """The report: one page that works offline."""
+        from attnfield.figures.report import report_page
+
+        pairing, meta = self.induction.pairing, self.field.meta
+        sample = pairing.tokenizer.prompts([SAMPLE], pairing.subject.start_token or 0)[0]
+        best = self.induction.top(1)[0]
+        head = best["layer"], best["head"]
+        return report_page(
+            title=f"The mean field of {meta['model']}",
+            findings=self.meta["findings"],
+            facts={
+                "Model": meta["model"],
+                "Corpus": meta["corpus"],
+                "Tokens fitted": f"{meta['tokens']:,}",
+                "Tokens scored": f"{self.rollout.meta['tokens']:,}",
+                "Window": f"{meta['context']:,}",
+                "Types and classes": f"{meta['types']:,} in {meta['settings']['classes']:,}",
+                "Precision": meta["dtype"],
+                "Seed": str(meta["seed"]),
+                "attnfield": meta["attnfield_version"],
+            },
+            rollout=self.rollout.to_frame(),
+            geometry=self.rollout.geometry(),
+            heads=self.induction.to_frame(),
+            kernel=self.field.kernel(*head, top=24),
+            lag_profile=self.field.lag_profile(*head),
+            kernel_head="{}.{}".format(*head),
+            view=deviation(pairing, sample[: meta["context"]]).view(),
+        )
+
+
+def analyze(
+    corpus: Any = None,
+    model: Any = DEFAULT_MODEL,
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    context: int | None = None,
+    max_tokens: int | None = 100_000,
+    classes: int | None = None,
+    device: Device = None,
+    dtype: DType = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    field_path: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> Analysis:
+    """Fit on up to `max_tokens` of `corpus`, and score on as many from other documents.
+
+    The report goes to `out`/report.html, and the field to `field_path`, if they are given.
+    """
+    corpus, subject = checked(corpus), open_subject(model, tokenizer, revision, device, dtype)
+    text = read_text(corpus, subject, context, max_tokens and 2 * max_tokens, seed)
+    text.require_windows(4, "an analysis")
+    report = None if out is None else Path(out, "report.html")
+    if report is not None:
+        require_writable(report, overwrite=True)
+    check = planted_kernel_check(seed)
+    if not check.passed:
+        raise AttnfieldError(f"the estimator failed on a planted model ({check}): run validate")
+
+    fitted, held_out = text.split(text.window_count // 2, seed)
+    field = fit(subject, fitted, classes=classes, seed=seed, out=field_path, overwrite=overwrite)
+    pairing = pair(field)
+    scores = rollout(pairing, held_out, contexts=fitted, seed=seed)
+    induction = deviation(pairing, probe="induction", seed=seed)
+    meta = {
+        **scores.meta,
+        "fitted_tokens": field.meta["tokens"],
+        "findings": findings(check, scores, induction),
+        "top_heads": induction.top(8),
+        "report": report and str(report),
+    }
+    analysis = Analysis(meta, scores.rows, field, scores, induction)
+    if report is not None:
+        write_text(report, analysis.to_html())
+    return analysis

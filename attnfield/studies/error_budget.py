@@ -1,0 +1,95 @@
+"""Where the centroid rollout's error comes from."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from attnfield.resources import require_room
+from attnfield.result import Result, interval_columns
+from attnfield.studies.rollout import LEAST_COUNT
+from attnfield.subject import Device, DType, open_subject
+from attnfield.text import checked, read_text
+from attnfield.theory import estimator
+from attnfield.theory.corpus_kernel import ratio
+from attnfield.theory.error_budget import budget_terms
+from attnfield.theory.errors import AttnfieldError
+from attnfield.theory.metrics import bootstrap_mean
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(repr=False)
+class ErrorBudget(Result):
+    """Rows: layer, term, size (the mean of ‖term‖ / ‖μ‖) and share (⟨term, error⟩ / ‖error‖²)."""
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        from attnfield.figures.rollout import plot_error_budget
+
+        return plot_error_budget(self.to_frame(), ax)
+
+
+def error_budget(
+    model: Any,
+    corpus: Any = None,
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    context: int | None = None,
+    max_tokens: int | None = 32768,
+    classes: int | None = None,
+    device: Device = None,
+    dtype: DType = None,
+    seed: int = 0,
+) -> ErrorBudget:
+    """Split each layer's error into covariance, Jensen gap, class pooling and error carried in.
+
+    This is an identity on one text and not a score, so it fits its own kernel on `corpus`.
+    """
+    corpus, subject = checked(corpus), open_subject(model, tokenizer, revision, device, dtype)
+    text = read_text(corpus, subject, context, max_tokens, seed)
+    windows = text.windows()
+    # The context kernel plays no part, and pair-mean is the one that costs nothing.
+    settings = estimator.Settings(classes, context_kernel="pair-mean", seed=seed)
+    types = estimator.count_types(subject.model, windows, settings)
+    usable = types.counts[: types.tracked] >= LEAST_COUNT
+    usable[: int(types.has_start)] = False
+    if not usable.any():
+        raise AttnfieldError(f"the text is too short: no type occurs {LEAST_COUNT} times")
+    require_room(subject.model, types, settings.fitted_layers(subject.model.architecture), None)
+    sums = estimator.start_sums(subject.model, types, windows, settings)
+    estimator.add_windows(sums, windows, settings)
+    field = estimator.finish(sums, windows, None, settings)
+
+    norms = field.centroids.cpu()[:, usable].double().norm(dim=-1, keepdim=True)
+    terms = {
+        name: term.cpu()[:, usable] / norms
+        for name, term in budget_terms(subject.model, field, windows).items()
+    }
+    error = torch.stack(list(terms.values())).sum(0)
+    sizes = {name: bootstrap_mean(term.norm(dim=-1).numpy(), seed) for name, term in terms.items()}
+    shares = {
+        name: ratio((term * error).sum((1, 2)), error.square().sum((1, 2)))
+        for name, term in terms.items()
+    }
+    rows = [
+        {
+            "layer": layer + 1,
+            "term": name,
+            **interval_columns("size", sizes[name], layer),
+            "share": float(shares[name][layer]),
+        }
+        for layer in range(len(error))
+        for name in terms
+    ]
+    fresh = {name: size.value.mean() for name, size in sizes.items() if name != "carried"}
+    meta = {
+        "model": subject.identity()["model"],
+        "corpus": text.name,
+        "tokens": len(windows) * text.tokens_per_window,
+        "types": int(usable.sum()),
+        "largest_new_error": max(fresh, key=fresh.__getitem__),
+        "seed": seed,
+    }
+    return ErrorBudget(meta, rows)

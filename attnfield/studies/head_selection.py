@@ -1,0 +1,116 @@
+"""Three ways to find the heads that carry a task, and the vector that each head contributes."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfield.pairing import Pairing
+from attnfield.probes import Question, chain_prompt
+from attnfield.prompts import prompt_batches
+from attnfield.simulator.pretrained.branching import Branches
+from attnfield.theory.corpus_kernel import ratio
+from attnfield.theory.deviation import deviations
+from attnfield.theory.expectation import Expectation
+from attnfield.theory.model import Attention, Model
+from attnfield.theory.progress import track
+
+Chains = Sequence[Sequence[Question]]
+
+
+class Ranking(NamedTuple):
+    layers: list[int]
+    merit: Tensor
+    """[layers, H]"""
+    vectors: Tensor
+    """[layers, H, w]"""
+
+    def best(self, count: int) -> tuple[list[tuple[int, int]], Tensor]:
+        """The top heads, and the sum of their vectors."""
+        order, heads = self.merit.flatten().topk(count).indices, self.merit.shape[1]
+        names = [(self.layers[index // heads], index % heads) for index in order.tolist()]
+        return names, self.vectors.flatten(0, 1)[order].sum(0)
+
+
+@torch.no_grad()
+def by_deviation(pairing: Pairing, chains: Chains) -> Ranking:
+    """A head's vector is its mean δ W_O where the questions end. Its merit is that vector's
+    energy over the baseline at those positions. No contrast prompt is needed."""
+    model, field = pairing.model, pairing.mean_field
+    sums: dict[int, Tensor] = {}
+    visits = torch.zeros(field.context, device=model.device, dtype=model.precision)
+    for _, tokens, marked in prompt_batches(model, [chain_prompt(chain) for chain in chains]):
+        visits[: tokens.shape[1]] += marked.sum(0)
+        for layer, terms in deviations(Expectation(model, field, tokens)):
+            sums[layer] = sums.get(layer, 0) + terms.total[:, marked].sum(1)
+    vectors = _in_residual(model, {layer: total / visits.sum() for layer, total in sums.items()})
+    merit = ratio(vectors.square().sum(-1), field.baselines @ visits / visits.sum())
+    return Ranking(list(sums), merit, vectors)
+
+
+@torch.no_grad()
+def by_mediation(pairing: Pairing, chains: Chains, shuffled: Chains) -> Ranking:
+    """Todd et al., arXiv:2310.15213. A head's vector is its mean output where the questions end.
+
+    Its merit is its average indirect effect: the rise in the probability of the right answer's
+    first token when that mean is patched into prompts with shuffled labels. All of a layer's
+    heads are patched in one batch, and only the patched position is run again.
+    """
+    decoder, layers = pairing.decoder, list(pairing.mean_field.layers)
+    heads = decoder.architecture.heads
+    outputs, scaled = _mean_outputs(decoder, chains, layers)
+    own_variant = torch.eye(heads, dtype=torch.bool, device=decoder.device)[:, None, None, :, None]
+    effects = torch.zeros(len(layers), heads, device=decoder.device, dtype=decoder.precision)
+    for chain in track(shuffled, "Patching heads"):
+        as_batch = partial(torch.tensor, device=decoder.device)
+        ids, marked = chain_prompt(chain)
+        branches = Branches(decoder, as_batch(ids)[None], as_batch([marked]))
+        answers = as_batch([[question.answer[0] for question in chain]])
+        before = decoder.losses(branches.inputs[-1], answers).neg().exp()
+        for row, layer in enumerate(layers):
+            variants = branches.inputs[layer][:, :, None].expand(-1, -1, heads, -1)
+            patch = partial(torch.where, own_variant, outputs[layer][:, None, None, None])
+            states = branches.resume(layer, variants, patch)
+            after = decoder.losses(states, answers[..., None].expand(-1, -1, heads)).neg().exp()
+            effects[row] += (after - before[..., None]).sum((0, 1))
+    return Ranking(layers, effects / sum(map(len, shuffled)), _in_residual(decoder, scaled))
+
+
+@torch.no_grad()
+def at_random(pairing: Pairing, chains: Chains, seed: int) -> Ranking:
+    """The vectors of causal mediation, in a random order."""
+    model, layers = pairing.model, list(pairing.mean_field.layers)
+    vectors = _in_residual(model, _mean_outputs(model, chains, layers)[1])
+    merit = torch.rand(vectors.shape[:2], generator=torch.Generator().manual_seed(seed))
+    return Ranking(layers, merit.to(vectors.device), vectors)
+
+
+def _mean_outputs(
+    model: Model, chains: Chains, layers: list[int]
+) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Mean head outputs [H, d] where the questions end: as they are, and under `output_scale`."""
+    plain: dict[int, Tensor] = {}
+    scaled: dict[int, Tensor] = {}
+    count = sum(map(len, chains))
+
+    def attend(layer: int, marked: Tensor, attention: Attention) -> Tensor:
+        outputs = attention.output()
+        scale = model.output_scale(layer, outputs)
+        found = outputs[:, marked] / count
+        plain[layer] = plain.get(layer, 0) + found.sum(1)
+        found = found if scale is None else found * scale[marked, None]
+        scaled[layer] = scaled.get(layer, 0) + found.sum(1)
+        return outputs
+
+    for _, tokens, marked in prompt_batches(model, [chain_prompt(chain) for chain in chains]):
+        residual = model.embed(tokens)
+        for layer in range(layers[-1] + 1):
+            residual = model.block(layer, residual, tokens, partial(attend, layer, marked))
+    return plain, {layer: scaled[layer] for layer in layers}
+
+
+def _in_residual(model: Model, outputs: dict[int, Tensor]) -> Tensor:
+    """[H, d] by layer -> [layers, H, w]."""
+    return torch.stack([(outputs[n][:, None] @ model.output_maps(n))[:, 0] for n in outputs])

@@ -1,0 +1,123 @@
+"""Training dynamics over saved checkpoints: Hub revisions, or local folders."""
+
+import gc
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from attnfield import probes
+from attnfield.atomic import require_writable, write_text
+from attnfield.pairing import pair
+from attnfield.progress import quiet_stages
+from attnfield.studies.dynamics import Training, checkpoint_row, onsets
+from attnfield.studies.fit import fit
+from attnfield.subject import Device, DType, open_subject
+from attnfield.text import Text, checked, read_text
+from attnfield.theory.errors import AttnfieldError
+from attnfield.theory.progress import track
+from attnfield.theory.windows import digest
+
+_HELD_OUT_SHARE, _PROBE_PROMPTS = 0.2, 16
+
+
+def over_revisions(
+    model: str | os.PathLike[str] | None,
+    revisions: Sequence[str | os.PathLike[str]],
+    corpus: Any = None,
+    *,
+    tokenizer: Any = None,
+    context: int | None = None,
+    max_tokens: int | None = 40_000,
+    device: Device = None,
+    dtype: DType = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+) -> Training:
+    """Fit and score each revision in turn, with one in memory at a time.
+
+    A revision is a branch of the Hub `model`, a folder inside `model`, or any folder. With the
+    folder `out`, each finished revision is kept there and is not done again.
+    """
+    if not revisions:
+        raise AttnfieldError("name at least one revision, with --revisions")
+    names, corpus = [str(revision) for revision in revisions], checked(corpus)
+    places = [_locate(model, name) for name in names]
+    if tokenizer is None and model is not None and Path(model, "tokenizer_config.json").exists():
+        tokenizer = model
+    # Opening reads the configuration alone, so a wrong name shows before any work is done.
+    subjects = [open_subject(name, tokenizer, revision, device, dtype) for name, revision in places]
+    text = read_text(corpus, subjects[0], context, max_tokens, seed)
+    text.require_windows(3, "a fit and a score")
+    fitted, held_out = text.split(max(1, round(_HELD_OUT_SHARE * text.window_count)), seed)
+    settings = [digest(fitted.windows()), digest(held_out.windows()), str(dtype), seed]
+
+    rows = []
+    for index, name in enumerate(track(names, "Revisions")):
+        subject = subjects.pop(0)
+        key = json.dumps([*settings, subject.identity(), _files(places[index][0])])
+        kept = (
+            None
+            if out is None
+            else Path(out, f"revision-{xxhash.xxh3_64_hexdigest(key.encode())}.json")
+        )
+        if kept is not None and kept.exists():
+            row = json.loads(kept.read_text())
+        else:
+            if kept is not None:
+                require_writable(kept, overwrite=True)
+            row = _measure(subject, fitted, held_out, seed)
+            if kept is not None:
+                write_text(kept, json.dumps(row))
+        del subject
+        gc.collect()
+        rows.append({"revision": name, **row})
+
+    numbers = [
+        re.search(r"(?:step|checkpoint|ckpt|^)[-_]?(\d+)", Path(name).name) for name in names
+    ]
+    steps = [int(found[1]) for found in numbers if found] if all(numbers) else range(len(names))
+    rows = [{"step": step, **row} for step, row in zip(steps, rows, strict=True)]
+    meta = {"model": str(model or "local checkpoints"), "corpus": text.name, "seed": seed}
+    return Training({**meta, "identical_revisions": _identical(rows), **onsets(rows)}, rows)
+
+
+def _measure(subject: Any, fitted: Text, held_out: Text, seed: int) -> dict[str, Any]:
+    subject.start_token = fitted.start_token
+    with quiet_stages():
+        pairing = pair(fit(subject, fitted, seed=seed, distributed=False))
+        row = checkpoint_row(
+            pairing, held_out, probes.induction_prompts(pairing, 1.0, _PROBE_PROMPTS, seed)
+        )
+    return {**row, "weights_fingerprint": subject.fingerprint}
+
+
+def _locate(model: str | os.PathLike[str] | None, revision: str) -> tuple[str, str | None]:
+    if model is not None and Path(model, revision).is_dir():
+        return str(Path(model, revision)), None
+    if Path(revision, "config.json").exists():
+        return revision, None
+    if model is None or Path(model).is_dir():
+        raise AttnfieldError(f"the checkpoint folder {Path(model or '', revision)} does not exist")
+    return str(model), revision
+
+
+def _files(name: str) -> list[tuple[str, int, int]]:
+    """Enough to tell that a checkpoint folder has been written again."""
+    files = sorted(path for path in Path(name).glob("*") if path.is_file())
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+
+def _identical(rows: list[dict[str, Any]]) -> list[list[str]]:
+    by_weights: dict[str, list[str]] = {}
+    for row in rows:
+        by_weights.setdefault(row["weights_fingerprint"], []).append(row["revision"])
+    groups = [names for names in by_weights.values() if len(names) > 1]
+    for names in groups:
+        logging.getLogger("attnfield").warning(f"{' and '.join(names)} hold identical weights")
+    return groups

@@ -1,0 +1,188 @@
+"""The model under study, whichever way it was given: by name, loaded, or synthetic."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from attnfield.theory.errors import AttnfieldError
+from attnfield.theory.model import Model
+from attnfield.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from attnfield.simulator.pretrained.decoder import Decoder
+
+Device = str | torch.device | None
+DType = str | torch.dtype | None
+
+
+class Subject:
+    """A model with its tokenizer and identity. This base class holds a synthetic model."""
+
+    name: str | None = None
+    """The Hub name or folder from which the model can be loaded again."""
+    revision: str | None = None
+    is_pretrained = by_name = False
+    options: dict[str, Any]
+    """The arguments of `open_subject` that open it again."""
+    start_token: int | None
+    vocabulary: int
+    max_context: int | None
+
+    def __init__(self, model: Any):
+        self.given, self.options = model, {"model": model}
+        shape = model.architecture
+        self.start_token, self.vocabulary = shape.start_token, shape.vocabulary
+        self.max_context = shape.max_context
+
+    @cached_property
+    def model(self) -> Model:
+        return self.given
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.given.fingerprint()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        raise AttnfieldError("a synthetic model reads no text: give it an array of token ids")
+
+    @property
+    def decoder(self) -> "Decoder":
+        raise AttnfieldError("this needs next-token logits, which a synthetic model does not have")
+
+    def identity(self) -> dict[str, Any]:
+        """What a field records of its model."""
+        return {
+            "model": "synthetic",
+            "source": None,
+            "revision": None,
+            "commit": None,
+            "dtype": str(self.model.precision).removeprefix("torch."),
+        }
+
+    def require_context(self, context: int) -> None:
+        if context < 2:
+            raise AttnfieldError(f"--context must be at least 2, not {context}")
+        if self.max_context is not None and context > self.max_context:
+            raise AttnfieldError(
+                f"a window of {context:,} tokens is longer than the model's limit of "
+                f"{self.max_context:,}: lower --context"
+            )
+
+
+class PretrainedSubject(Subject):
+    """A transformers decoder. Its weights are not read until they are needed."""
+
+    is_pretrained = True
+
+    def __init__(
+        self, model: Any, tokenizer: Any, revision: str | None, device: Device, dtype: DType
+    ):
+        from attnfield.simulator.pretrained import loading
+        from attnfield.simulator.pretrained.families import family_of
+
+        self.given, self.revision = model, revision
+        self.options = {
+            "model": model,
+            "tokenizer": tokenizer,
+            "revision": revision,
+            "device": device,
+            "dtype": dtype,
+        }
+        self.by_name = isinstance(model, str | os.PathLike)
+        if self.by_name:
+            folder = Path(model).expanduser()
+            local = folder.is_dir() or not isinstance(model, str)
+            self.name = str(folder.resolve()) if local else model
+            if local and revision is not None:  # transformers would ignore it.
+                raise AttnfieldError(f"{model} is a folder, which has no revision {revision!r}")
+            self.device, self.dtype = loading.choose_device(device), loading.choose_dtype(dtype)
+            self.config = loading.load_config(self.name, revision)
+        else:
+            family_of(model.config)
+            self.name, self.config = model.name_or_path or None, model.config
+            if self.name and Path(self.name).is_dir():
+                self.name = str(Path(self.name).resolve())
+            self.device = loading.choose_device(device or model.device)
+            self.dtype = loading.choose_dtype(dtype or model.dtype)
+        text_config = self.config.get_text_config()
+        self.vocabulary, self.start_token = text_config.vocab_size, None
+        self.max_context = text_config.max_position_embeddings
+
+    @cached_property
+    def weights(self) -> Any:
+        """The transformers model."""
+        from attnfield.simulator.pretrained.loading import load_weights
+
+        if not self.by_name:
+            return self.given
+        return load_weights(str(self.name), self.revision, self.config, self.dtype).to(self.device)  # type: ignore[arg-type]
+
+    @cached_property
+    def decoder(self) -> "Decoder":
+        from attnfield.simulator.pretrained.decoder import Decoder
+
+        if self.start_token is None:
+            self.start_token = self.tokenizer.start_token()
+        return Decoder(self.weights, self.start_token, self.device, self.dtype)
+
+    @cached_property
+    def model(self) -> Model:
+        return self.decoder
+
+    @cached_property
+    def fingerprint(self) -> str:
+        from attnfield.simulator.pretrained.loading import weights_fingerprint
+
+        return weights_fingerprint(self.weights)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        from attnfield.simulator.pretrained.loading import load_tokenizer
+
+        source = self.options["tokenizer"]
+        if source is None and self.name is None:
+            raise AttnfieldError("this model names no tokenizer: pass tokenizer= with it")
+        if source is None:
+            source = load_tokenizer(str(self.name), self.revision)
+        elif isinstance(source, str | os.PathLike):
+            source = load_tokenizer(str(source), None)
+        return Tokenizer(source, self.vocabulary)
+
+    def identity(self) -> dict[str, Any]:
+        from attnfield.simulator.pretrained.loading import hub_commit
+
+        label = self.name or f"{self.config.model_type} in memory"
+        return {
+            "model": Path(label).name if Path(label).is_absolute() else label,
+            "source": self.name,
+            "revision": self.revision,
+            "commit": hub_commit(self.name, self.revision) if self.by_name and self.name else None,
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+
+def open_subject(
+    model: Any,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    device: Device = None,
+    dtype: DType = None,
+) -> Subject:
+    """`model` is a Hub name, a folder, a transformers model, a (model, tokenizer) pair, or a
+    synthetic model. A loaded model keeps its device and dtype unless they are given."""
+    if isinstance(model, Subject):
+        return model
+    if isinstance(model, tuple):
+        model, tokenizer = model
+    if isinstance(model, str | os.PathLike) or hasattr(model, "get_decoder"):
+        return PretrainedSubject(model, tokenizer, revision, device, dtype)
+    if hasattr(model, "architecture"):
+        return Subject(model)
+    raise AttnfieldError(
+        "a model is a Hub name, a folder, a transformers model or a synthetic model, "
+        f"not {type(model).__name__}"
+    )

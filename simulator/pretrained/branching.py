@@ -1,0 +1,57 @@
+"""Many edits of a few positions, each at the cost of one token.
+
+In a causal model an edit changes nothing before it, so the earlier keys and values are kept
+and only the edited position is run again.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfield.simulator.pretrained.attention import SoftmaxAttention
+from attnfield.simulator.pretrained.decoder import Decoder
+
+
+class Branches:
+    """A run on `tokens` [B, T] that can be resumed at `positions` [B, M]."""
+
+    @torch.no_grad()
+    def __init__(self, decoder: Decoder, tokens: Tensor, positions: Tensor):
+        self.decoder, self.positions = decoder, positions
+        self._attentions: list[SoftmaxAttention] = []
+        residual = decoder.embed(tokens)
+        self.inputs = [residual.take_along_dim(positions[..., None], 1)]
+        """[B, M, w] before each block, and after the last."""
+        for layer in range(decoder.architecture.layers):
+            residual = decoder.block(layer, residual, tokens, self._keep)
+            self.inputs.append(residual.take_along_dim(positions[..., None], 1))
+
+    def _keep(self, attention: Any) -> Tensor:
+        self._attentions.append(attention)
+        return attention.output()
+
+    @torch.no_grad()
+    def resume(
+        self, first: int, states: Tensor, edit: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Run n variants of each position from block `first` on, [B, M, n, w] -> the same.
+
+        `edit` changes that block's head outputs, [H, B, M, n, d].
+        """
+        shape = states.shape
+        positions = self.positions.repeat_interleave(shape[2], dim=1)
+        arguments = self.decoder.arguments_at(positions)
+        states = states.flatten(1, 2)
+
+        def attend(layer: int, attention: Any) -> Tensor:
+            outputs = attention.after(self._attentions[layer], positions)
+            if edit is None or layer > first:
+                return outputs
+            return edit(outputs.unflatten(2, shape[1:3])).flatten(2, 3)
+
+        for layer in range(first, self.decoder.architecture.layers):
+            states = self.decoder.run_block(layer, states, arguments[layer], partial(attend, layer))
+        return states.view(shape)

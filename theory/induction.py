@@ -1,0 +1,30 @@
+"""How much of a head's attention goes to the token after an earlier copy of the query."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from attnfield.theory.model import Attention, Model
+
+
+@torch.no_grad()
+def induction_scores(model: Model, tokens: Tensor, marked: Tensor) -> Tensor:
+    """The mean over `marked` queries [B, T] of Σ_j A_ij · 1(τ_{j-1} = τ_i), [layers, H]."""
+    shape = model.architecture
+    sums = torch.zeros(shape.layers, shape.heads, dtype=torch.float64, device=model.device)
+    previous = tokens.roll(1, dims=1)
+    previous[:, 0] = -1
+
+    def attend(layer: int, attention: Attention) -> Tensor:
+        for (heads, windows, queries, keys), weights in attention.tiles():
+            matches = tokens[windows, queries, None] == previous[windows, None, :keys]
+            sums[layer, heads] += (weights * (matches & marked[windows, queries, None])).sum(
+                (1, 2, 3)
+            )
+        return attention.output()
+
+    residual = model.embed(tokens)
+    for layer in range(shape.layers):
+        residual = model.block(layer, residual, tokens, partial(attend, layer))
+    return sums / marked.sum()
