@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnfield.simulator.synthetic.head import Head
 from attnfield.simulator.synthetic.parts import PairPart, WindowPart
-from attnfield.simulator.synthetic.softmax import fill_tile
+from attnfield.simulator.synthetic.softmax import Tables, fill_tile
 from attnfield.theory import backend
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Architecture
@@ -35,17 +35,23 @@ class LayerLogits:
         padded = [np.pad(m, ((0, 0), (0, 0), (0, self.rank - m.shape[2]))) for m in maps]
         self.content = self._stack(padded).permute(2, 1, 0, 3).flatten(1)
         self.window_parts = [head.active(WindowPart) for head in heads]
-        self._offsets: dict[int, np.ndarray] = {}
-        self.offsets(2)  # A bad lag part is reported now, not at first use.
+        self._latest = 2, *self._tabulate(2)  # A bad lag part is reported now, not at first use.
 
-    def offsets(self, length: int) -> np.ndarray:
-        """The lag logits, [H, 2T - 1], at index j - i + T - 1."""
-        if length not in self._offsets:
-            lags = np.arange(length - 1, -1 if self.shape.causal else -length, -1)
-            ahead = (0, 2 * length - 1 - len(lags))
-            rows = [np.pad(head.lag_logits(lags), ahead) for head in self.heads]
-            self._offsets[length] = self._stack(rows).numpy()
-        return self._offsets[length]
+    def tables(self, length: int) -> tuple[Tables, bool]:
+        """The tables for windows of `length`, and whether they hold exponentials."""
+        latest = self._latest
+        if latest[0] != length:
+            latest = self._latest = length, *self._tabulate(length)
+        return latest[1:]
+
+    def _tabulate(self, length: int) -> tuple[Tables, bool]:
+        lags = np.arange(length - 1, -1 if self.shape.causal else -length, -1)
+        ahead = (0, 2 * length - 1 - len(lags))
+        rows = [np.pad(h.lag_logits(lags), ahead, constant_values=-np.inf) for h in self.heads]
+        logits = Tables(self._stack(rows).numpy(), *self.by_type)
+        tabulated = not self.rank and not any(self.window_parts)
+        factors = logits.as_factors(self.shape.causal) if tabulated else None
+        return factors or logits, factors is not None
 
     def _stack(self, tables: list) -> Tensor:
         return torch.from_numpy(np.stack(tables)).to(self.dtype)
@@ -74,14 +80,17 @@ class SyntheticAttention:
         logits, shape = self.logits, self.logits.shape
         windows, length = self.tokens.shape
         tokens = np.ascontiguousarray(self.tokens.numpy(), dtype=np.uint32)
-        tables = logits.offsets(length), *logits.by_type
+        tables, factored = logits.tables(length)
         mask = shape.start_token is not None, shape.causal
+        orders: dict[int, np.ndarray] = {}
         backend.threads()
         for span in spans(shape.heads, windows, length, shape.causal, self.tokens.device):
-            weights = self.inputs.new_empty(span.shape)
-            filled = self._untabulated_logits(span, weights)
-            where = span.queries.start, tokens[span.windows], *mask
-            if fill_tile(weights.numpy(), filled, *where, *(t[span.heads] for t in tables)):
+            weights, first = self.inputs.new_empty(span.shape), span.queries.start
+            if first not in orders:
+                orders[first] = _stable_order(tokens[:, span.queries])
+            modes = factored, self._untabulated_logits(span, weights)
+            where = first, orders[first][span.windows], tokens[span.windows], *mask
+            if fill_tile(weights.numpy(), *modes, *where, *(t[span.heads] for t in tables)):
                 raise AttnfieldError(
                     f"the logits of layer {self.layer} blew up to NaN or infinity in "
                     f"{weights.numpy().dtype}: lower the strengths, or turn the norm on"
@@ -121,3 +130,9 @@ class SyntheticAttention:
                 f"{type(part).__name__}.logits must give numbers that broadcast to "
                 f"{list(target.shape)}, not {term.dtype} of shape {list(term.shape)}"
             ) from None
+
+
+def _stable_order(tokens: np.ndarray) -> np.ndarray:
+    """A stable argsort along rows. With the position in the key, the vectorised sort will do."""
+    count = tokens.shape[1]
+    return (np.sort(tokens * count + np.arange(count, dtype=np.uint32)) % count).astype(np.int64)

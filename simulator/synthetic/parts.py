@@ -144,7 +144,7 @@ class InductionMatch(Part):
     def by_query(self, types: int) -> ArrayLike:
         if self.triggers is None:
             return np.ones(types)
-        if not np.isin(self.triggers, np.arange(types)).all():
+        if not np.isin(finite_array("triggers", self.triggers, ("n",)), np.arange(types)).all():
             raise AttnfieldError(f"triggers must be ids from 0 to {types - 1}")
         return np.isin(np.arange(types), self.triggers)
 

@@ -1,17 +1,43 @@
 """The inner loop: a tile's tabulated logits and their softmax, in one pass through the cache."""
 
+from typing import NamedTuple
+
 import numba
 import numpy as np
 
 from attnfield.simulator.fast_exp import exp
 from attnfield.theory.backend import FASTMATH
 
+_OPTIONS = {"cache": True, "fastmath": FASTMATH, "error_model": "numpy"}
 
-@numba.njit(parallel=True, cache=True, fastmath=FASTMATH, error_model="numpy")
+
+class Tables(NamedTuple):
+    """A layer's tabulated logits, or their exponentials."""
+
+    offset: np.ndarray
+    """[H, 2T - 1], at index j - i + T - 1. It holds the mask."""
+    pair: np.ndarray
+    """[H, V, V], or [H, 1, 1] for a constant."""
+    sink: np.ndarray
+    """[H, V]"""
+    match: np.ndarray
+    """[H, V]"""
+
+    def as_factors(self, causal: bool) -> "Tables | None":
+        """The exponentials, unless a product of them could leave the floating-point range."""
+        visible = self.offset[:, : self.offset.shape[1] // 2 + 1] if causal else self.offset
+        largest = sum(float(np.abs(table).max()) for table in (visible, *self[1:]))
+        safe = largest < 0.75 * np.log(np.finfo(self.offset.dtype).max)
+        return Tables(*map(np.exp, self)) if safe else None
+
+
+@numba.njit(parallel=True, **_OPTIONS)
 def fill_tile(
     weights: np.ndarray,
+    factored: bool,
     holds_logits: bool,
     first_query: int,
+    order: np.ndarray,
     tokens: np.ndarray,
     has_start: bool,
     causal: bool,
@@ -22,44 +48,77 @@ def fill_tile(
 ) -> int:
     """Turn `weights` [H, B, Q, K] into attention, and count the rows that are not finite.
 
-    With `holds_logits`, what it holds is added to the logits. `tokens` is [B, T], unsigned.
-    `offset` is [H, 2T - 1], at index j - i + T - 1. `pair` is [H, V, V], or [H, 1, 1] for none.
-    `sink` and `match` are [H, V].
+    With `factored` the `Tables` are exponentials, which spares an exp for every weight. With
+    `holds_logits`, what `weights` holds is added to the logits. `tokens` [B, T] are unsigned.
+    `order` [B, Q] sorts the queries stably by type, so that those of one type share their
+    look-ups, which are the one step that does not vectorise.
     """
     heads, windows, queries, keys = weights.shape
     zero, one = weights.dtype.type(0), weights.dtype.type(1)
-    hidden = weights.dtype.type(-np.inf)
+    # Unsigned indices spare the checks for negative ones.
+    first, width, step = np.uint64(0), np.uint64(keys), np.uint64(1)
     broken = 0
     for job in numba.prange(heads * windows):
         h, b = np.int64(job) // windows, np.int64(job) % windows
-        for q in range(queries):
-            i = first_query + q
+        by_key = np.zeros(keys + 1, weights.dtype)
+        previous, known = -1, first
+        for n in range(queries):
+            q = np.uint64(order[b, n])
+            i = first_query + order[b, n]
             s, shift = tokens[b, i], np.uint64(offset.shape[1] // 2 - i)
-            seen = np.uint64(i + 1 if causal else keys)
-            on_start = sink[h, s] + (weights[h, b, q, 0] if holds_logits else zero)
-            # Whole rows make long vector loops, which beat stopping at the mask.
-            for j in range(np.uint64(keys)):
-                held = weights[h, b, q, j] if holds_logits else zero
-                weights[h, b, q, j] = held + offset[h, j + shift] if j < seen else hidden
+            known = known if s == previous else first
+            seen = np.uint64(i + 1) if causal else width
             if pair.shape[1] > 1:
-                for j in range(seen):
-                    weights[h, b, q, j] += pair[h, s, tokens[b, j]]
-            if match[h, s] != 0:
-                gain, itself = match[h, s], np.uint64(i)
-                for j in range(np.uint64(keys - 1)):
-                    follows = (tokens[b, j] == s) & (j != itself)
-                    weights[h, b, q, j + np.uint64(1)] += gain if follows else zero
-            if has_start:
-                weights[h, b, q, 0] = on_start
-            top = hidden
-            for j in range(seen):
-                top = max(top, weights[h, b, q, j])
-            total = zero
-            for j in range(np.uint64(keys)):
-                weights[h, b, q, j] = exp(weights[h, b, q, j] - top)
-                total += weights[h, b, q, j]
-            broken += 0 if total > 0 else 1
-            scale = one / total
-            for j in range(np.uint64(keys)):
-                weights[h, b, q, j] *= scale
+                for j in range(known, seen):
+                    by_key[j] = pair[h, s, tokens[b, j]]
+            else:
+                for j in range(known, seen):
+                    by_key[j] = pair[h, 0, 0]
+            gain = match[h, s]
+            if gain != (one if factored else zero):
+                for j in range(max(known, step), seen):
+                    matched = by_key[j] * gain if factored else by_key[j] + gain
+                    by_key[j] = matched if tokens[b, j - step] == s else by_key[j]
+            previous, known = np.int64(s), seen
+            following = by_key[i + 1]
+            if not causal and i + 1 < keys:  # Following the query itself is no match.
+                by_key[i + 1] = pair[h, s, tokens[b, i + 1]] if pair.shape[1] > 1 else pair[h, 0, 0]
+
+            # Whole rows make long vector loops, which beat stopping at the mask.
+            if factored:
+                total = zero
+                if has_start:
+                    by_key[0], total = zero, sink[h, s]
+                for j in range(width):
+                    total += by_key[j] * offset[h, j + shift]
+                scale = one / total
+                for j in range(width):
+                    weights[h, b, q, j] = by_key[j] * offset[h, j + shift] * scale
+                if has_start:
+                    weights[h, b, q, 0] = sink[h, s] * scale
+            else:
+                row = weights[h, b, q]
+                on_start = sink[h, s] + (row[0] if holds_logits else zero)
+                for j in range(width):
+                    logit = by_key[j] + offset[h, j + shift] + (row[j] if holds_logits else zero)
+                    row[j] = logit if j < seen else -np.inf
+                if has_start:
+                    row[0] = on_start
+                broken += 0 if _softmax(row, seen) else 1
+            by_key[i + 1] = following
     return broken
+
+
+@numba.njit(inline="always", **_OPTIONS)
+def _softmax(row: np.ndarray, seen: int) -> bool:
+    """In place, where all but the first `seen` logits are -inf. False if it is not finite."""
+    top, total = row[0], row.dtype.type(0)
+    for j in range(seen):
+        top = max(top, row[j])
+    for j in range(len(row)):
+        row[j] = exp(row[j] - top)
+        total += row[j]
+    scale = row.dtype.type(1) / total
+    for j in range(len(row)):
+        row[j] *= scale
+    return total > 0
