@@ -74,6 +74,48 @@ def _row_scale(softmax: bool, total: Any, shift: Any, n: int) -> Any:
     return 1.0 / total if softmax else exp(minimum(shift, spread(_LARGEST_LOG_SCALE))) * (1 / n)
 
 
+@njit(cache=True, forceinline=True)
+def _cosines_with_earlier(x: np.ndarray, i: int, out: np.ndarray) -> None:
+    """outⱼ = ⟨xᵢ, xⱼ⟩ for j < i, four at a time so that they share the loads of xᵢ."""
+    blocked = i - i % 4
+    for j in range(0, blocked, 4):
+        first = second = third = fourth = spread(0.0)
+        for k in range(x.shape[1]):
+            own = load(x, i, k)
+            first += own * load(x, j, k)
+            second += own * load(x, j + 1, k)
+            third += own * load(x, j + 2, k)
+            fourth += own * load(x, j + 3, k)
+        store(out, j, 0, first)
+        store(out, j + 1, 0, second)
+        store(out, j + 2, 0, third)
+        store(out, j + 3, 0, fourth)
+    for j in range(blocked, i):
+        store(out, j, 0, dot(x, i, x, j))
+
+
+@njit(cache=True, forceinline=True)
+def _logit(beta: Any, cosines: np.ndarray, j: int) -> Any:
+    # Rounding can lift a cosine above 1, which an extreme β would turn into overflow.
+    return minimum(beta * load(cosines, j, 0) - beta, spread(0.0))
+
+
+@njit(cache=True, forceinline=True)
+def _keep(weight: Any, j: int, weights: np.ndarray, totals: np.ndarray) -> Any:
+    """Note the weight shared with token j, and add it to that token's total."""
+    store(weights, j, 0, weight)
+    store(totals, j, 0, load(totals, j, 0) + weight)
+    return weight
+
+
+@njit(cache=True, forceinline=True)
+def _exchange(weight: Any, own: Any, x: np.ndarray, j: int, k: int, out: np.ndarray) -> Any:
+    """Give token j its share of coordinate k, and return the share that it gives back."""
+    received = weight * load(x, j, k)
+    store(out, j, k, load(out, j, k) + weight * own)
+    return received
+
+
 @njit(cache=True)
 def _attend_symmetric(
     x: np.ndarray,
@@ -85,25 +127,31 @@ def _attend_symmetric(
 ) -> None:
     """On the sphere every row's largest logit is its own, β, so one exp serves i → j and j → i."""
     n, d = x.shape[:2]
-    zero = spread(0.0)
     for i in range(n):
-        for j in range(i):
-            # Rounding can lift a cosine above 1, which an extreme β would turn into overflow.
-            store(weights, j, 0, minimum(beta * dot(x, i, x, j) - beta, zero))
+        _cosines_with_earlier(x, i, weights)
         total = spread(1.0)
-        for j in range(i):
-            weight = exp(load(weights, j, 0))
-            store(weights, j, 0, weight)
-            store(totals, j, 0, load(totals, j, 0) + weight)
-            total += weight
+        # Two keys to a pass, so that their exponentials overlap.
+        for j in range(0, i - 1, 2):
+            first, second = exp(_logit(beta, weights, j)), exp(_logit(beta, weights, j + 1))
+            total += _keep(first, j, weights, totals) + _keep(second, j + 1, weights, totals)
+        if i % 2:
+            total += _keep(exp(_logit(beta, weights, i - 1)), i - 1, weights, totals)
         store(totals, i, 0, total)
-        for k in range(d):
-            own = mixed = load(x, i, k)
+        # Two coordinates to a pass halve the short loops and overlap their chains of sums.
+        for k in range(0, d - 1, 2):
+            own, own_next = load(x, i, k), load(x, i, k + 1)
+            mixed, mixed_next = own, own_next
             for j in range(i):
                 weight = load(weights, j, 0)
-                mixed += weight * load(x, j, k)
-                store(out, j, k, load(out, j, k) + weight * own)
+                mixed += _exchange(weight, own, x, j, k, out)
+                mixed_next += _exchange(weight, own_next, x, j, k + 1, out)
             store(out, i, k, mixed)
+            store(out, i, k + 1, mixed_next)
+        if d % 2:
+            own = mixed = load(x, i, d - 1)
+            for j in range(i):
+                mixed += _exchange(load(weights, j, 0), own, x, j, d - 1, out)
+            store(out, i, d - 1, mixed)
     for i in range(n):
         scale_row(out, i, _row_scale(softmax, load(totals, i, 0), beta, n))
 

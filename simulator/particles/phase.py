@@ -60,7 +60,7 @@ def phase_diagram(
         boundary = clustering_time(tokens, 0, betas, threshold, softmax)
     x = uniform_starts(starts, tokens, dimension, seed)
     # Only cosines are measured, so coordinates within the tokens' span do.
-    x = np.linalg.qr(x.mT, mode="r").mT
+    x = np.linalg.qr(x.mT).R.mT
     dynamics = Dynamics(softmax=softmax)
     # One β at a time bounds the memory that positions take.
     cosines = (pair_cosines(trajectories(x, b, times, step, method, dynamics)) for b in betas)

@@ -84,8 +84,8 @@ def _kernel_row(query: int, backward: Floats, weights: Floats, start: float) -> 
     smallest, largest = start + weights[0, query], start + weights.max(axis=1).sum()
     nodes = np.exp(np.arange(_LOG_LEFT - np.log(largest), _LOG_RIGHT - np.log(smallest), _LOG_STEP))
     chunks = np.array_split(nodes, len(nodes) // _NODES_PER_CHUNK)
-    masses = _LOG_STEP * sum(_integrand(query, backward, weights, start, c) for c in chunks)
-    masses /= len(weights)
+    sums = [_integrand(query, backward, weights, start, chunk) for chunk in chunks]
+    masses = np.sum(sums, axis=0) * _LOG_STEP / len(weights)
     if not abs(masses.sum() - 1) < 1e-10:
         raise AttnfieldError("pair_weights and lag_weights span more than float64 can integrate")
     return masses[:-1]
