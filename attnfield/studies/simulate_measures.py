@@ -47,7 +47,7 @@ def induction_rows(model: SyntheticModel, language: Language, tokens: np.ndarray
         if not by_window[..., 2].any():
             raise AttnfieldError(f"no query of head {layer}.{head} has a match: raise context")
         found = measure.ratio_estimate(by_window[..., :2], by_window[..., 2])
-        predicted, measured, error = *found.value[0], found.standard_error[0, 1]
+        (predicted, measured), error = found.value[0], found.standard_error[0, 1]
         yield _row(f"head {layer}.{head}", predicted, measured, error, layer=layer, head=head)
 
 
@@ -65,7 +65,7 @@ def _match_sums(model: SyntheticModel, batch: torch.Tensor) -> dict[tuple[int, i
             parts = [part for part in head.parts if isinstance(part, InductionMatch)]
             if not parts:
                 continue
-            triggers = np.any([part.by_query(model.types) for part in parts], axis=0)
+            triggers = np.array([part.by_query(model.types) for part in parts]).any(0)
             counted = np.append(triggers, False)[ids] & (count > 0)
             gain = np.append(head.match_logits(model.types), 0)[ids] + np.log(count.clip(min=1))
             predicted = closed_forms.induction_attention(gain, others)

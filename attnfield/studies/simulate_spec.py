@@ -116,7 +116,9 @@ def read_spec(source: Path | str | dict[str, Any]) -> Experiment:
 
     def model(over: str | None = None, strength: float = 0.0) -> SyntheticModel:
         built = [Head(*(_at(p, strength) if name == over else p for name, p in h)) for h in heads]
-        options = spec.model | {name: strength for name in MODEL_STRENGTHS if name == over}
+        options = dict(spec.model)
+        if over in MODEL_STRENGTHS:
+            options[over] = strength
         return SyntheticModel(
             language.types, [[built[n] for n in ns] for ns in by_layer], **options
         )

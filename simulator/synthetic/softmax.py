@@ -61,7 +61,7 @@ def fill_tile(
     for job in numba.prange(heads * windows):
         h, b = np.int64(job) // windows, np.int64(job) % windows
         by_key = np.zeros(keys + 1, weights.dtype)
-        previous, known = -1, first
+        previous, known = np.int64(-1), first
         for n in range(queries):
             q = np.uint64(order[b, n])
             i = first_query + order[b, n]
