@@ -16,7 +16,7 @@ from attnfield.theory.corpus_sums import CorpusSums
 from attnfield.theory.errors import AttnfieldError
 
 LEAST_SECONDS = 5.0
-_BYTES_PER_SECOND = 1e7
+BYTES_PER_SECOND = 1e7
 """Checkpoints are spaced to write this much on average, about 2% of a disk's rate."""
 
 
@@ -45,7 +45,7 @@ class Checkpoint:
     def saving(self) -> Iterator[Callable[[], None]]:
         """Yields the call to make after each batch. Ctrl-C waits for it, unless pressed twice."""
         size = sum(tensor.nbytes for tensor in self.state.values())
-        interval = max(LEAST_SECONDS, size / _BYTES_PER_SECOND)
+        interval = max(LEAST_SECONDS, size / BYTES_PER_SECOND)
         due, stopping = time.monotonic() + interval, False
 
         def ask_to_stop(*_: object) -> None:

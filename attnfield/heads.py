@@ -9,7 +9,7 @@ Heads = str | Iterable[tuple[int, int] | int | str] | None
 
 
 def chosen_heads(field: MeanField, heads: Heads) -> dict[int, list[int]]:
-    """Heads by layer. An item is (layer, head), "5.1", or a whole layer; None is all that were fitted."""
+    """Heads by layer. An item is (layer, head), "5.1" or a whole layer. None is all."""
     items = heads.split(",") if isinstance(heads, str) else field.layers if heads is None else heads
     chosen: dict[int, set[int]] = {}
     for item in items:

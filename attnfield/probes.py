@@ -88,7 +88,9 @@ def draw_shots(
     pool: Sequence[Pair], query: Pair, shots: int, rng: np.random.Generator, shuffled: bool = False
 ) -> list[Pair]:
     """Examples with other inputs than the query's. Shuffled ones take other pairs' answers."""
-    drawn = (pool[i] for i in rng.choice(len(pool), min(len(pool), 2 * shots + 8), replace=False))
+    drawn = (
+        pool[int(i)] for i in rng.choice(len(pool), min(len(pool), 2 * shots + 8), replace=False)
+    )
     others = [pair for pair in drawn if pair[0] != query[0]]
     if shots < 0 or len(others) < shots + shuffled:
         raise AttnfieldError(

@@ -1,5 +1,6 @@
 """Sharing a fit between the processes that torchrun starts."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ def joined(device: torch.device, job: str, wanted: bool | None) -> Iterator[Shar
         distributed.all_gather_object(jobs, job)
         if len(set(jobs)) > 1:
             raise AttnfieldError("every process must be given the same model, corpus and settings")
+        logging.getLogger("attnfield").info(f"Process {distributed.get_rank() + 1} of {len(jobs)}")
         yield Shard(distributed.get_rank(), len(jobs), add_up)
     finally:
         if not theirs:

@@ -64,7 +64,8 @@ def require_room(model: Model, types: TypeTable, layers: list[int], out: Path | 
     )
     if memory > (free := free_memory(device)):
         raise AttnfieldError(
-            f"the fit needs {_size(memory)} of memory on {device} and {_size(free)} is free: {_REMEDY}"
+            f"the fit needs {_size(memory)} of memory on {device} and {_size(free)} is free: "
+            f"{_REMEDY}"
         )
     if out is not None and disk > (free := shutil.disk_usage(out.parent).free):
         raise AttnfieldError(

@@ -119,7 +119,7 @@ class PretrainedSubject(Subject):
 
         if not self.by_name:
             return self.given
-        return load_weights(str(self.name), self.revision, self.config, self.dtype).to(self.device)  # type: ignore[arg-type]
+        return load_weights(str(self.name), self.revision, self.config, self.dtype).to(self.device)
 
     @cached_property
     def decoder(self) -> "Decoder":

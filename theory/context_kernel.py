@@ -34,7 +34,7 @@ class ContextKernel:
     def tiles(self, labels: Labels) -> Iterator[Tile]:
         """Â on a batch of windows no longer than the fitted ones."""
         classes, device = labels.classes, self.pair.device
-        places = spans(len(self.pair), *classes.shape, labels.causal, device)
+        places = spans(len(self.pair), len(classes), classes.shape[1], labels.causal, device)
         if not backend.uses_numba(device):
             yield from (Tile(span, self._tile_with_torch(span, labels)) for span in places)
             return

@@ -13,8 +13,8 @@ UNIFORM, COUNTS = slice(0, 1), slice(1, 2)
 
 def flat_tiles(labels: Labels, sliding_window: int | None) -> Iterator[Tile]:
     """Two heads. UNIFORM attends evenly to the visible keys; COUNTS gives each of them 1."""
-    device = labels.rows.device
-    for span in spans(2, *labels.rows.shape, labels.causal, device):
+    device, (windows, length) = labels.rows.device, labels.rows.shape
+    for span in spans(2, windows, length, labels.causal, device):
         mask = visible(span.lags(device), labels.causal, sliding_window).double()
         both = torch.stack([mask / mask.sum(1, keepdim=True), mask])[span.heads, None]
         yield Tile(span, both.expand(span.shape).contiguous())

@@ -19,10 +19,8 @@ class Interval(NamedTuple):
 
 def centred_cosines(predicted: Tensor, measured: Tensor) -> Tensor:
     """cos(μ̂ - mean μ̂, μ - mean μ) for each type, [..., types, w] -> [..., types]."""
-    centred = (
-        side.double() - side.double().mean(-2, keepdim=True) for side in (predicted, measured)
-    )
-    return torch.cosine_similarity(*centred, dim=-1, eps=1e-30)
+    one, other = (x.double() - x.double().mean(-2, keepdim=True) for x in (predicted, measured))
+    return torch.cosine_similarity(one, other, dim=-1, eps=1e-30)
 
 
 def relative_errors(predicted: Tensor, measured: Tensor) -> Tensor:
@@ -51,9 +49,8 @@ def rank_correlation(x: np.ndarray, y: np.ndarray, seed: int) -> Interval:
     draws = np.random.default_rng(seed).integers(count, size=(RESAMPLES + 1, count))
     draws[0] = np.arange(count)
     ranks = [rankdata(side.T[draws].reshape(len(draws), -1), axis=1) for side in (x, y)]
-    found = torch.cosine_similarity(
-        *(torch.from_numpy(r - r.mean(1, keepdims=True)) for r in ranks)
-    )
+    one, other = (torch.from_numpy(side) for side in ranks)
+    found = torch.cosine_similarity(one - one.mean(), other - other.mean(), dim=-1)
     return Interval(found[0].numpy(), *np.quantile(found[1:].numpy(), [0.025, 0.975]))
 
 

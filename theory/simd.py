@@ -116,7 +116,7 @@ def kernels(dtype: np.dtype) -> tuple[Callable[..., None], Callable[..., None]]:
     """`_pack` and `_product`, compiled once for arrays of any strides."""
     scalar = numba.from_dtype(dtype)
     strided, panels = scalar[:, :, :, :], scalar[:, :, :, :, ::1]
-    corner = types.UniTuple(types.int64, 2)
+    corner = numba.typeof((0, 0))
     options = {"parallel": True, "cache": True}
     return (
         numba.njit([(strided, scalar, panels)], **options)(_pack),

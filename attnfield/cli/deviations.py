@@ -125,6 +125,6 @@ def reliance(
     pairs = o.read_task(task, encoding)
     with af.show_progress():
         result = af.reliance(
-            field, task=pairs, name=task and task.stem, count=count, seed=seed, **options
+            field, task=pairs, name=task.stem if task else None, count=count, seed=seed, **options
         )
     show(result, json)

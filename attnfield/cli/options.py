@@ -71,7 +71,7 @@ def model_options(
     dtype: str | None,
     other: bool,
 ) -> dict[str, Any]:
-    """The keywords that pair `field` with a model. The file is checked here, ahead of slow imports."""
+    """The keywords that pair `field` with a model. The file is checked before slow imports."""
     from attnfield.field_header import info
 
     info(field)

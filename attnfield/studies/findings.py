@@ -29,8 +29,8 @@ def findings(check: Check, rollout: Rollout, induction: Deviation) -> list[str]:
         f"It beats all three control kernels after {beaten} of {last} blocks; the best control "
         f"ends at {best_control[last]:.2f}.",
         f"Averaging over contexts (the ensemble rollout) gives a mean relative error of "
-        f"{error.ensemble:.2f} against the centroid rollout's {error.centroid:.2f}. Its last cosine "
-        f"is {cosine.ensemble[last]:.2f}, where measuring again on the fitted text gives "
+        f"{error.ensemble:.2f} against the centroid rollout's {error.centroid:.2f}. Its last "
+        f"cosine is {cosine.ensemble[last]:.2f}, where measuring again on the fitted text gives "
         f"{cosine.remeasured[last]:.2f}.",
         _heads(induction),
         f"On a planted model, the same estimator matched the exact kernel: its worst entry was "

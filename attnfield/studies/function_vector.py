@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 METHODS = ("deviation", "causal-mediation", "random-heads")
-HEAD_COUNTS = (5, 10, 15, 20, 30)
+HEAD_COUNTS = (5, 10, 20, 40)
 _MOST_VALIDATION, _MOST_TEST, _LEAST_PAIRS = 80, 200, 12
 
 
@@ -140,18 +140,18 @@ def _split(pairs: list[Pair], seed: int) -> tuple[list[Pair], list[Pair], list[P
 @torch.no_grad()
 def _choose(decoder: Decoder, ranking: Ranking, asked: list[Question]) -> Steering:
     """The layer and number of heads that give the answers' first tokens the most probability."""
-    counts = sorted({min(count, ranking.merit.numel()) for count in HEAD_COUNTS})
-    candidates = [ranking.best(count) for count in counts]
+    counts = sorted({min(count, ranking.merits[0].numel()) for count in HEAD_COUNTS})
+    candidates = [candidate for count in counts for candidate in ranking.best(count)]
     vectors = torch.stack([vector for _, vector in candidates])
-    merit = vectors.new_zeros(decoder.architecture.layers, len(counts))
+    merit = vectors.new_zeros(decoder.architecture.layers, len(candidates))
     for indices, tokens, marked in prompt_batches(decoder, [question.asked for question in asked]):
         branches = Branches(decoder, tokens, marked.long().argmax(1, keepdim=True))
         answers = tokens.new_tensor([asked[index].answer[0] for index in indices])
         for layer in range(len(merit)):
             states = branches.resume(layer + 1, branches.inputs[layer + 1][:, :, None] + vectors)
-            losses = decoder.losses(states[:, 0], answers[:, None].expand(-1, len(counts)))
+            losses = decoder.losses(states[:, 0], answers[:, None].expand(-1, len(candidates)))
             merit[layer] += losses.neg().exp().sum(0)
-    layer, index = divmod(int(merit.argmax()), len(counts))
+    layer, index = divmod(int(merit.argmax()), len(candidates))
     return Steering(layer, *candidates[index])
 
 
@@ -159,7 +159,7 @@ def _choose(decoder: Decoder, ranking: Ranking, asked: list[Question]) -> Steeri
 def _accuracy(
     decoder: Decoder, asked: list[Question], steering: Steering | None = None
 ) -> dict[str, float]:
-    """Greedy decoding gives the answer if each of its tokens is the likeliest after those before."""
+    """Greedy decoding gives the answer if each of its tokens is the likeliest in turn."""
     whole = first = 0
     for _, tokens, marked in prompt_batches(decoder, [question.answered for question in asked]):
         residual, resumed = decoder.embed(tokens), 0 if steering is None else steering.layer + 1

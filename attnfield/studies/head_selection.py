@@ -1,6 +1,6 @@
 """Three ways to find the heads that carry a task, and the vector that each head contributes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,22 +22,27 @@ Chains = Sequence[Sequence[Question]]
 
 class Ranking(NamedTuple):
     layers: list[int]
-    merit: Tensor
-    """[layers, H]"""
+    merits: Tensor
+    """[orders, layers, H]: one or more ways to order the heads, for validation to choose from."""
     vectors: Tensor
     """[layers, H, w]"""
 
-    def best(self, count: int) -> tuple[list[tuple[int, int]], Tensor]:
-        """The top heads, and the sum of their vectors."""
-        order, heads = self.merit.flatten().topk(count).indices, self.merit.shape[1]
-        names = [(self.layers[index // heads], index % heads) for index in order.tolist()]
-        return names, self.vectors.flatten(0, 1)[order].sum(0)
+    def best(self, count: int) -> Iterator[tuple[list[tuple[int, int]], Tensor]]:
+        """In each order, the top heads and the sum of their vectors."""
+        heads = self.vectors.shape[1]
+        for top in self.merits.flatten(1).topk(count).indices:
+            names = [(self.layers[index // heads], index % heads) for index in top.tolist()]
+            yield names, self.vectors.flatten(0, 1)[top].sum(0)
 
 
 @torch.no_grad()
 def by_deviation(pairing: Pairing, chains: Chains) -> Ranking:
-    """A head's vector is its mean δ W_O where the questions end. Its merit is that vector's
-    energy over the baseline at those positions. No contrast prompt is needed."""
+    """A head's vector is its mean δ W_O where the questions end. No contrast prompt is needed.
+
+    Its merit is that vector's energy over a baseline at those positions: its layer's mean, or
+    the geometric mean of that and its own. Its own alone would favour heads that are usually
+    silent and add nothing, and which heads those are changes with the fitted corpus.
+    """
     model, field = pairing.model, pairing.mean_field
     sums: dict[int, Tensor] = {}
     visits = torch.zeros(field.context, device=model.device, dtype=model.precision)
@@ -46,8 +51,10 @@ def by_deviation(pairing: Pairing, chains: Chains) -> Ranking:
         for layer, terms in deviations(Expectation(model, field, tokens)):
             sums[layer] = sums.get(layer, 0) + terms.total[:, marked].sum(1)
     vectors = _in_residual(model, {layer: total / visits.sum() for layer, total in sums.items()})
-    merit = ratio(vectors.square().sum(-1), field.baselines @ visits / visits.sum())
-    return Ranking(list(sums), merit, vectors)
+    own = field.baselines @ visits / visits.sum()
+    layer_mean = own.mean(1, keepdim=True).expand_as(own)
+    baselines = torch.stack([layer_mean, (layer_mean * own).sqrt()])
+    return Ranking(list(sums), ratio(vectors.square().sum(-1), baselines), vectors)
 
 
 @torch.no_grad()
@@ -71,11 +78,11 @@ def by_mediation(pairing: Pairing, chains: Chains, shuffled: Chains) -> Ranking:
         before = decoder.losses(branches.inputs[-1], answers).neg().exp()
         for row, layer in enumerate(layers):
             variants = branches.inputs[layer][:, :, None].expand(-1, -1, heads, -1)
-            patch = partial(torch.where, own_variant, outputs[layer][:, None, None, None])
+            patch = partial(_patched, own_variant, outputs[layer])
             states = branches.resume(layer, variants, patch)
             after = decoder.losses(states, answers[..., None].expand(-1, -1, heads)).neg().exp()
             effects[row] += (after - before[..., None]).sum((0, 1))
-    return Ranking(layers, effects / sum(map(len, shuffled)), _in_residual(decoder, scaled))
+    return Ranking(layers, effects[None] / sum(map(len, shuffled)), _in_residual(decoder, scaled))
 
 
 @torch.no_grad()
@@ -84,7 +91,11 @@ def at_random(pairing: Pairing, chains: Chains, seed: int) -> Ranking:
     model, layers = pairing.model, list(pairing.mean_field.layers)
     vectors = _in_residual(model, _mean_outputs(model, chains, layers)[1])
     merit = torch.rand(vectors.shape[:2], generator=torch.Generator().manual_seed(seed))
-    return Ranking(layers, merit.to(vectors.device), vectors)
+    return Ranking(layers, merit[None].to(vectors.device), vectors)
+
+
+def _patched(where: Tensor, means: Tensor, outputs: Tensor) -> Tensor:
+    return torch.where(where, means[:, None, None, None], outputs)
 
 
 def _mean_outputs(

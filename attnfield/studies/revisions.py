@@ -1,20 +1,18 @@
 """Training dynamics over saved checkpoints: Hub revisions, or local folders."""
 
 import gc
-import json
 import logging
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from attnfield import probes
-from attnfield.atomic import require_writable, write_text
 from attnfield.pairing import pair
 from attnfield.progress import quiet_stages
+from attnfield.result_cache import cached, model_state
 from attnfield.studies.dynamics import Training, checkpoint_row, onsets
 from attnfield.studies.fit import fit
 from attnfield.subject import Device, DType, open_subject
@@ -59,22 +57,10 @@ def over_revisions(
 
     rows = []
     for index, name in enumerate(track(names, "Revisions")):
-        subject = subjects.pop(0)
-        key = json.dumps([*settings, subject.identity(), _files(places[index][0])])
-        kept = (
-            None
-            if out is None
-            else Path(out, f"revision-{xxhash.xxh3_64_hexdigest(key.encode())}.json")
-        )
-        if kept is not None and kept.exists():
-            row = json.loads(kept.read_text())
-        else:
-            if kept is not None:
-                require_writable(kept, overwrite=True)
-            row = _measure(subject, fitted, held_out, seed)
-            if kept is not None:
-                write_text(kept, json.dumps(row))
-        del subject
+        key = [*settings, subjects[0].identity(), model_state(places[index][0])]
+        measure = partial(_measure, subjects.pop(0), fitted, held_out, seed)
+        row = cached(None if out is None else Path(out, "cache"), "revision", key, measure)
+        del measure
         gc.collect()
         rows.append({"revision": name, **row})
 
@@ -105,12 +91,6 @@ def _locate(model: str | os.PathLike[str] | None, revision: str) -> tuple[str, s
     if model is None or Path(model).is_dir():
         raise AttnfieldError(f"the checkpoint folder {Path(model or '', revision)} does not exist")
     return str(model), revision
-
-
-def _files(name: str) -> list[tuple[str, int, int]]:
-    """Enough to tell that a checkpoint folder has been written again."""
-    files = sorted(path for path in Path(name).glob("*") if path.is_file())
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 
 def _identical(rows: list[dict[str, Any]]) -> list[list[str]]:

@@ -47,7 +47,7 @@ class Rollout(Result):
         return plot_rollout(self.to_frame(), ax, metric)
 
     def geometry(self, layer: int | None = None, top: int = 30) -> "pd.DataFrame":
-        """Frequent types after `layer` blocks, each side centred, on the measured principal axes."""
+        """Frequent types after `layer` blocks, centred, on the measured principal axes."""
         import pandas as pd
 
         depth = len(self.centroids["measured"])
@@ -88,7 +88,7 @@ def rollout(
     shared = overlap(sketch(context_windows), scored)  # type: ignore[arg-type]
     if shared > IN_SAMPLE:
         logging.getLogger("attnfield").warning(
-            f"{shared:.0%} of the scored text is among the ensemble's contexts: its score is in-sample"
+            f"{shared:.0%} of the scored text is in the contexts too: the ensemble is in-sample"
         )
     rows = _scored_rows(pairing, scored, context_windows)
     meta = pairing.meta(scored)
@@ -103,7 +103,7 @@ def rollout(
         kernel: centroid_rollout(model, mean_field, kernel, seed)
         for kernel in track(kernels, "Centroid rollouts")
     }
-    predictions = {
+    predictions: dict[Any, Tensor] = {
         "centroid": by_kernel.pop("centroid"),
         "ensemble": ensemble_rollout(model, mean_field, context_windows),
         "remeasured": mean_field.centroids[:depth],

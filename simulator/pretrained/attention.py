@@ -65,21 +65,15 @@ class SoftmaxAttention:
         plain = self.softcap is None and (self.sliding_window or length) >= length
         values = self.values if values is None else values
         if plain and not backend.uses_numba(values.device):
-            parts = (self.queries, self.keys, values.to(self.keys.dtype))
-            return (
-                scaled_dot_product_attention(
-                    *(part.transpose(0, 1) for part in parts),  # type: ignore[arg-type]
-                    is_causal=True,
-                    scale=self.scale,
-                    enable_gqa=len(values) < heads,
-                )
-                .transpose(0, 1)
-                .to(values.dtype)
+            q, k, v = (x.transpose(0, 1) for x in (self.queries, self.keys, values.to(self.keys)))
+            outputs = scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=self.scale, enable_gqa=len(values) < heads
             )
+            return outputs.transpose(0, 1).to(values.dtype)
         return mix(self.tiles(), values, heads, traced=self._traced)
 
     def after(self, earlier: "SoftmaxAttention", positions: Tensor) -> Tensor:
-        """Outputs when each query stands alone at `positions` [B, T] in the windows of `earlier`."""
+        """Outputs if each query stood alone at `positions` [B, T] in `earlier`'s windows."""
         precision, groups = self.values.dtype, len(self.keys)
         queries = (self.scale * self.queries.to(precision)).unflatten(0, (groups, -1))
         on_earlier = queries @ earlier.keys.to(precision).mT[:, None]

@@ -26,7 +26,8 @@ def intercepting(model: PreTrainedModel, start_token: int, plan: Plan) -> Iterat
     config = model.config.get_text_config()
     if config._attn_implementation == IMPLEMENTATION:
         raise AttnfieldError("this model is already substituted: name all the heads in one call")
-    decoder = model.get_decoder()
+    # A multimodal wrapper hands its decoder embeddings, and only the wrapper sees the ids.
+    decoder = model.get_decoder() if config is model.config else model.base_model
     names = list(inspect.signature(decoder.forward).parameters)
 
     def before_model(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -73,7 +74,7 @@ def _windows(kwargs: dict[str, Any], start_token: int) -> tuple[Tensor, Tensor |
     tokens = tokens.gather(1, order)
     if (tokens[:, 0] != start_token).any():
         raise AttnfieldError(
-            f"each row must begin with the start token (id {start_token}): use field.tokenize(texts)"
+            f"each row must begin with the start token (id {start_token}): use field.tokenize()"
         )
     return tokens.where(real, start_token), order if padding.any() else None, lengths
 

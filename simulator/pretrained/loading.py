@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -75,7 +76,7 @@ def load_weights(
     name: str, revision: str | None, config: PreTrainedConfig, dtype: torch.dtype
 ) -> PreTrainedModel:
     with _explained("weights", name, revision):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision,
             config=config,
@@ -83,6 +84,7 @@ def load_weights(
             trust_remote_code=False,
             output_loading_info=True,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # These would be left random.
         raise AttnfieldError(f"{name!r} lacks {len(missing)} weights, such as {missing[0]}")
     return model

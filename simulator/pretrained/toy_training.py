@@ -28,7 +28,7 @@ def train(
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = GPTNeoXForCausalLM(config).to(device)  # type: ignore[arg-type]
+        model = GPTNeoXForCausalLM(config).to(device)
     optimiser = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
     seeds, done = np.random.default_rng([seed, 1]), 0
     for step in checkpoints:
