@@ -1,9 +1,7 @@
 """A synthetic forward pass with kernel estimation: python -m benchmarks.synthetic
 
 Each version runs the same model on the same windows and returns every head's corpus kernel.
-attnfield goes through the estimator, so it also gathers the lag sums, the mean values, the
-centroids and the control kernels. All use the threads that OMP_NUM_THREADS and NUMBA_NUM_THREADS
-set.
+attnfield goes through the estimator's accumulator, so it also gathers the lag sums.
 """
 
 from functools import partial
@@ -15,11 +13,9 @@ import torch
 
 from attnfield.simulator import synthetic
 from attnfield.simulator.synthetic import Head, SyntheticModel, measure
-from attnfield.theory import estimator
-from attnfield.theory.corpus_kernel import CorpusKernel
 from benchmarks.timing import alternate
 
-REPEATS, TARGET = 3, 4
+REPEATS, TARGET = 5, 4
 CASES = {
     "small": {"types": 16, "layers": 2, "heads": 4, "context": 64, "windows": 256},
     "large": {"types": 256, "layers": 4, "heads": 8, "context": 512, "windows": 16},
@@ -35,20 +31,6 @@ def build(types: int, layers: int, heads: int, dtype: str) -> SyntheticModel:
 
     listed = [head(seed) for seed in range(heads)]
     return SyntheticModel(types, listed, layers=layers, width=4 * heads, dtype=dtype)
-
-
-def with_attnfield(model: SyntheticModel, tokens: np.ndarray) -> np.ndarray:
-    """The estimator's first two stages, and the corpus kernel from the third."""
-    settings = estimator.Settings(classes=model.types + 1, batch_tokens=measure.BATCH_TOKENS)
-    types = estimator.count_types(model, tokens, settings)
-    sums = estimator.start_sums(model, types, tokens, settings)
-    estimator.add_windows(sums, tokens, settings)
-    rows, heads = types.row_of_id[: model.types], range(model.architecture.heads)
-    kernels = (
-        CorpusKernel.from_sums(layer, types, types.counts, model.precision)
-        for layer in sums.attention.values()
-    )
-    return np.array([[k.matrix(h, rows, rows, types).numpy() for h in heads] for k in kernels])
 
 
 def with_arrays(xp: ModuleType, model: SyntheticModel, tokens: np.ndarray) -> np.ndarray:
@@ -110,7 +92,7 @@ def _scatter(mass, index, weights) -> None:
 
 def main() -> None:
     versions = {
-        "attnfield": with_attnfield,
+        "attnfield": measure.kernel_matrices,
         "numpy": partial(with_arrays, np),
         "torch": partial(with_arrays, torch),
     }

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from attnfield.theory import backend
-from attnfield.theory.tiles import Tile
+from attnfield.theory.model import Attention
+from attnfield.theory.simd import prefetch
+from attnfield.theory.tiles import Tile, mix
 
 
 class Labels(NamedTuple):
@@ -67,6 +69,10 @@ class AttentionSums(NamedTuple):
             _add_with_numba(tile.weights.numpy(), *where, *(table[heads] for table in tables))
             yield tile
 
+    def record(self, labels: Labels, attention: Attention) -> Tensor:
+        """An `Attend` that adds the layer's attention and leaves its output as it is."""
+        return mix(self.passing(attention.tiles(), labels), attention.values, len(self.pair))
+
     def add(self, tiles: Iterable[Tile], labels: Labels) -> None:
         for _ in self.passing(tiles, labels):
             pass
@@ -112,22 +118,28 @@ def _add_with_numba(
     zero_offset = offset.shape[1] // 2
     first_key = 1 if has_start else 0
     for h in numba.prange(heads):  # A head's tables belong to one thread, so nothing races.
-        column = np.empty(keys)
+        # Sums of no more terms than a tile has rows, so the tile's own precision will do.
+        by_key, by_offset = np.empty(keys, weights.dtype), np.empty(keys + queries, weights.dtype)
         for b in range(windows):
-            column[:] = 0
+            key_classes = classes[b]
+            by_key[:], by_offset[:] = 0, 0
             for q in range(queries):
-                i = first_query + q
-                own[h, rows[b, i]] += weights[h, b, q, i]
+                i, row = first_query + q, weights[h, b, q]
+                own[h, rows[b, i]] += row[i]
                 if has_start and i > 0:
-                    start[h, rows[b, i]] += weights[h, b, q, 0]
-                    start_by_position[h, i] += weights[h, b, q, 0]
-                a, shift = classes[b, i], zero_offset - i
+                    start[h, rows[b, i]] += row[0]
+                    start_by_position[h, i] += row[0]
+                prefetch(pair[h, key_classes[min(i + 1, keys - 1)]])
+                by_class, shifted = pair[h, key_classes[i]], by_offset[queries - 1 - q :]
                 for low, high in ((first_key, i), (i + 1, 0 if causal else keys)):
                     # Unsigned indices spare the checks for negative ones.
                     for j in range(np.uint64(low), np.uint64(high)):
-                        pair[h, a, classes[b, j]] += weights[h, b, q, j]
+                        by_class[key_classes[j]] += row[j]
                     for j in range(np.uint64(low), np.uint64(high)):
-                        column[j] += weights[h, b, q, j]
-                        offset[h, j + np.uint64(shift)] += weights[h, b, q, j]
+                        by_key[j] += row[j]
+                        shifted[j] += row[j]
             for j in range(keys):
-                received[h, rows[b, j]] += column[j]
+                received[h, rows[b, j]] += by_key[j]
+            farthest = offset[h, zero_offset - (first_query + queries - 1) :]
+            for j in range(keys + queries - 1):
+                farthest[j] += by_offset[j]

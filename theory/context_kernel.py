@@ -82,12 +82,13 @@ def _fill_with_numba(
         h, b = np.int64(job) // windows, np.int64(job) % windows
         for q in range(queries):
             i = first_query + q
-            a, row, shift = classes[b, i], weights[h, b, q], np.uint64(zero_offset - i)
+            a, row, by_offset = classes[b, i], weights[h, b, q], offset[h, zero_offset - i :]
             for j in range(np.uint64(keys)):
-                row[j] = offset[h, j + shift]
+                row[j] = by_offset[j]
             if pair.shape[1] > 1:
+                by_class, key_classes = pair[h, a], classes[b]
                 for j in range(np.uint64(i if causal else keys)):
-                    row[j] *= pair[h, a, classes[b, j]]
+                    row[j] *= by_class[key_classes[j]]
             if has_start:
                 row[0] = start[h, a] * start_by_position[h, i]
             row[i] = own[h, a]

@@ -86,6 +86,7 @@ class CorpusKernel:
     def matrix(self, head: int, queries: Tensor, keys: Tensor, types: TypeTable) -> Tensor:
         """One head's K between rows of the type table, [queries, keys]. Keys must be seen."""
         own, start = self.own[queries, head, None], self.start[queries, head, None]
-        between = self.table[head][types.class_of_row[queries][:, None], types.class_of_row[keys]]
+        between = self.table[head].index_select(0, types.class_of_row[queries])
+        between = between.index_select(1, types.class_of_row[keys])
         ordinary = (1 - own - start).clamp_min(0) * between * self.share[keys, head]
-        return ordinary + own * (queries[:, None] == keys) + start * (keys == 0)
+        return ordinary.addcmul_(own, queries[:, None] == keys).addcmul_(start, keys == 0)

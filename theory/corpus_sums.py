@@ -9,7 +9,6 @@ from attnfield.theory.attention_sums import AttentionSums, Labels
 from attnfield.theory.controls import flat_tiles, keys_per_query
 from attnfield.theory.model import Attention, Model, own_output
 from attnfield.theory.shard import Shard
-from attnfield.theory.tiles import mix
 from attnfield.theory.type_means import Groups, TypeMeans
 from attnfield.theory.type_table import TypeTable
 
@@ -67,9 +66,13 @@ class CorpusSums:
 
     def _record(self, layer: int, labels: Labels, groups: Groups, attention: Attention) -> Tensor:
         self.values[layer].add(attention.values.permute(1, 2, 0, 3), groups)
-        tiles = self.attention[layer].passing(attention.tiles(), labels)
-        outputs = mix(tiles, attention.values, self.model.architecture.heads)
-        self.outputs[layer] += outputs.permute(1, 2, 0, 3)[:, int(labels.has_start) :].sum((0, 1))
+        outputs = self.attention[layer].record(labels, attention)
+        by_position = outputs.permute(1, 2, 0, 3).flatten(2)[:, int(labels.has_start) :]
+        self.outputs[layer] += (
+            (torch.ones_like(by_position[:, None, :, 0]) @ by_position)
+            .sum(0)
+            .view(self.outputs.shape[1:])
+        )
         return outputs
 
     def _means(self) -> list[Tensor]:

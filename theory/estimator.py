@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -73,6 +74,22 @@ def estimate(
     sums = start_sums(model, count_types(model, windows, chosen), windows, chosen)
     add_windows(sums, windows, chosen)
     return finish(sums, windows, kept_back, chosen)
+
+
+@torch.no_grad()
+def corpus_kernels(
+    model: Model, types: TypeTable, windows: Windows, tokens_per_batch: int
+) -> list[CorpusKernel]:
+    """Each layer's K and nothing else, for when means and Â would be wasted work."""
+    shape, device = model.architecture, model.device
+    sizes = shape.heads, types.seen, types.class_count, windows.shape[1]
+    layers = [AttentionSums.zeros(*sizes, device) for _ in range(shape.layers)]
+    for batch in batches(windows, tokens_per_batch):
+        tokens = batch.to(device)
+        labels, residual = types.labels(tokens, shape.causal), model.embed(tokens)
+        for layer, sums in enumerate(layers):
+            residual = model.block(layer, residual, tokens, partial(sums.record, labels))
+    return [CorpusKernel.from_sums(sums, types, types.counts, model.precision) for sums in layers]
 
 
 def count_types(model: Model, windows: Windows, settings: Settings) -> TypeTable:

@@ -78,8 +78,8 @@ class RightFactor:
         backend.threads()
         source = matrices.detach().numpy()
         pack, self.product = simd.kernels(source.dtype)
-        lanes = simd.PANEL_BYTES // source.itemsize
         *batch, depth, columns = source.shape
+        lanes = simd.panel_lanes(columns, source.itemsize)
         self.panels = matrices.new_empty(*batch, -(-columns // lanes), depth, lanes).numpy()
         pack(source, source.dtype.type(scale), self.panels)
 

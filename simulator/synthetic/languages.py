@@ -105,17 +105,24 @@ class Repeated(Language):
 class Induction(Language):
     """Bigrams, except that each trigger's successor is drawn once for a whole window.
 
-    The triggers are the most frequent types of a random chain, and their successors are uniform
-    over the other types. `transition` holds that average in a trigger's row.
+    Any other type is followed by a trigger with probability `trigger_rate`, so that every seed's
+    language rewards induction alike. A trigger's successor is uniform over the other types, and
+    `transition` holds that average in its row.
     """
 
-    def __init__(self, types: int = 32, triggers: int = 4, seed: int = 0):
+    def __init__(
+        self, types: int = 32, triggers: int = 4, seed: int = 0, trigger_rate: float = 0.25
+    ):
         base = Markov.random(types, seed, concentration=0.3)
         if whole_number("triggers", triggers) >= types:
             raise AttnfieldError(f"triggers must be fewer than types, {types}, not {triggers}")
         self.types = types
         self.triggers = np.sort(np.argsort(-base.frequencies)[:triggers])
         self._others = np.setdiff1d(np.arange(types), self.triggers)
+        if not 0 < positive_number("trigger_rate", trigger_rate) < 1:
+            raise AttnfieldError(f"trigger_rate must be below 1, not {trigger_rate}")
+        for group, share in ((self.triggers, trigger_rate), (self._others, 1 - trigger_rate)):
+            base.transition[:, group] *= share / base.transition[:, group].sum(1, keepdims=True)
         base.transition[self.triggers] = np.isin(range(types), self._others) / len(self._others)
         self._bigrams = Markov(base.transition)
         self.transition = self._bigrams.transition

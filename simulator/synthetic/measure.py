@@ -15,6 +15,7 @@ from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
+from attnfield.theory.type_table import count_tokens
 from attnfield.theory.windows import batches
 
 SHARDS = 32
@@ -59,17 +60,31 @@ def kernel_matrix(field: MeanField, types: int, layer: int = 0, head: int = 0) -
     return by_id(field, torch.from_numpy(by_id(field, kernel.T, types).T), types)
 
 
+def kernel_matrices(model: SyntheticModel, tokens: np.ndarray) -> Floats:
+    """Every head's `kernel_matrix`, [layers, heads, types, types], without the rest of a fit."""
+    shape, count = model.architecture, model.types
+    types = estimator.count_types(model, tokens, estimator.Settings(classes=shape.vocabulary))
+    rows = types.row_of_id[:count]
+    present, rows = rows < types.seen, rows.clamp_max(types.seen - 1)
+    found = torch.empty(shape.layers, shape.heads, count, count, dtype=model.precision)
+    for layer, kernel in enumerate(estimator.corpus_kernels(model, types, tokens, BATCH_TOKENS)):
+        for head in range(shape.heads):
+            found[layer, head] = kernel.matrix(head, rows, rows, types)
+    return found.mul_(present[:, None] & present).numpy()
+
+
 def measure_kernels(model: SyntheticModel, tokens: np.ndarray, shards: int = SHARDS) -> Estimate:
     """Every head's K, [layers, heads, types, types], with its error from fits to equal shards."""
     shape, types = model.architecture, model.types
     if len(tokens) < shards:
         raise AttnfieldError(f"windows must be at least {shards}, not {len(tokens)}")
-    fields = (fit(model, shard, rounds=1) for shard in np.array_split(tokens, shards))
     masses, counts = [], []
-    for field in fields:
-        kernels = [kernel_matrix(field, types, *at) for at in np.ndindex(shape.layers, shape.heads)]
-        counts.append(by_id(field, field.types.counts, types))
-        masses.append(np.hstack(kernels) * counts[-1][:, None])
+    for shard in np.array_split(tokens, shards):
+        kernels = kernel_matrices(model, shard).reshape(-1, types, types)
+        counts.append(
+            count_tokens(shard, shape.vocabulary, shape.start_token is not None)[:types].numpy()
+        )
+        masses.append(np.hstack(list(kernels)) * counts[-1][:, None])
     if not (totals := np.sum(counts, axis=0)).all():
         raise AttnfieldError(f"windows are too few: type {totals.argmin()} never occurs")
     value, error = (

@@ -60,29 +60,32 @@ def fill_tile(
     broken = 0
     for job in numba.prange(heads * windows):
         h, b = np.int64(job) // windows, np.int64(job) % windows
-        by_key = np.zeros(keys + 1, weights.dtype)
+        by_key, ids = np.zeros(keys + 1, weights.dtype), tokens[b]
         previous, known = np.int64(-1), first
         for n in range(queries):
             q = np.uint64(order[b, n])
             i = first_query + order[b, n]
-            s, shift = tokens[b, i], np.uint64(offset.shape[1] // 2 - i)
+            s, by_offset, row = ids[i], offset[h, offset.shape[1] // 2 - i :], weights[h, b, q]
             known = known if s == previous else first
             seen = np.uint64(i + 1) if causal else width
             if pair.shape[1] > 1:
+                by_type = pair[h, s]
                 for j in range(known, seen):
-                    by_key[j] = pair[h, s, tokens[b, j]]
+                    by_key[j] = by_type[ids[j]]
             else:
                 for j in range(known, seen):
                     by_key[j] = pair[h, 0, 0]
             gain = match[h, s]
             if gain != (one if factored else zero):
-                for j in range(max(known, step), seen):
-                    matched = by_key[j] * gain if factored else by_key[j] + gain
-                    by_key[j] = matched if tokens[b, j - step] == s else by_key[j]
+                after, low, high = by_key[1:], max(known, step) - step, seen - step
+                factor, term = (gain, zero) if factored else (one, gain)
+                for j in range(low, high):
+                    hit = ids[j] == s
+                    after[j] = after[j] * (factor if hit else one) + (term if hit else zero)
             previous, known = np.int64(s), seen
             following = by_key[i + 1]
             if not causal and i + 1 < keys:  # Following the query itself is no match.
-                by_key[i + 1] = pair[h, s, tokens[b, i + 1]] if pair.shape[1] > 1 else pair[h, 0, 0]
+                by_key[i + 1] = pair[h, s, ids[i + 1]] if pair.shape[1] > 1 else pair[h, 0, 0]
 
             # Whole rows make long vector loops, which beat stopping at the mask.
             if factored:
@@ -90,17 +93,16 @@ def fill_tile(
                 if has_start:
                     by_key[0], total = zero, sink[h, s]
                 for j in range(width):
-                    total += by_key[j] * offset[h, j + shift]
+                    total += by_key[j] * by_offset[j]
                 scale = one / total
                 for j in range(width):
-                    weights[h, b, q, j] = by_key[j] * offset[h, j + shift] * scale
+                    row[j] = by_key[j] * by_offset[j] * scale
                 if has_start:
-                    weights[h, b, q, 0] = sink[h, s] * scale
+                    row[0] = sink[h, s] * scale
             else:
-                row = weights[h, b, q]
                 on_start = sink[h, s] + (row[0] if holds_logits else zero)
                 for j in range(width):
-                    logit = by_key[j] + offset[h, j + shift] + (row[j] if holds_logits else zero)
+                    logit = by_key[j] + by_offset[j] + (row[j] if holds_logits else zero)
                     row[j] = logit if j < seen else -np.inf
                 if has_start:
                     row[0] = on_start
