@@ -52,7 +52,8 @@ class Text:
         if isinstance(self.ids, np.ndarray):
             parts = self.ids[: len(self.ids) - windows], self.ids[len(self.ids) - windows :]
         else:
-            parts = self.ids.split(windows * self.tokens_per_window, seed=seed)
+            size, needed = self.tokens_per_window, min(2, self.window_count - windows)
+            parts = self.ids.split(windows * size, seed=seed, least_rest=needed * size)
         rest, taken = (Text(self.name, part, self.context, self.start_token) for part in parts)
         return rest, taken
 

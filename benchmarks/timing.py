@@ -9,6 +9,7 @@ def alternate(runs: dict[str, Callable[[], object]], repeats: int) -> dict[str, 
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(repeats):
         for name, run in runs.items():
+            time.sleep(0.2)  # The last run's BLAS threads spin for a while after it ends.
             began = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - began)

@@ -251,3 +251,9 @@ def test_a_folder_without_a_tokenizer_or_some_weights_is_refused(tmp_path):
     transformers.AutoConfig.from_pretrained(tmp_path, n_layer=4).save_pretrained(tmp_path)
     with pytest.raises(af.AttnfieldError, match="lacks"):
         af.fit(tmp_path, tiny.windows())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_two_windows_of_text_are_enough(folder, seed):
+    field = af.fit(folder / "model", tiny.documents(seed=seed), context=128, max_tokens=254, rounds=1)
+    assert field.meta["tokens"] == field.meta["kept_back_tokens"] == 127

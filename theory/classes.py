@@ -11,7 +11,7 @@ from attnfield.theory.errors import AttnfieldError
 DEFAULT_TABLE_BUDGET = 1.25 * 2**30
 BYTES_PER_PAIR = 8
 """One float64 while fitting; afterwards a float32 for each of the two kernels."""
-_SAMPLE_PER_CLASS, _ROUNDS, _CHUNK = 24, 8, 4096
+_SAMPLE_PER_CLASS, _ROUNDS, _CHUNK = 24, 8, 512
 
 
 def default_class_count(tokens: int, heads: int, budget: float) -> int:
@@ -42,20 +42,21 @@ def assign_classes(counts: Tensor, embeddings: Tensor, count: int, seed: int) ->
 
 def _cluster(embeddings: Tensor, ids: Tensor, count: int, seed: int) -> Tensor:
     """k-means on centred, normalised embeddings. The first of `ids` place the centres."""
+    sample = embeddings[ids[: _SAMPLE_PER_CLASS * count]].float()
     middle = embeddings.mean(0, dtype=torch.float32)
-
-    def directions(some: Tensor) -> Tensor:
-        return normalize(embeddings[some].float() - middle, dim=1)
-
-    def nearest(points: Tensor) -> Tensor:
-        return torch.addmm(-0.5 * centres.square().sum(1), points, centres.T).argmax(1)
-
-    sample = directions(ids[: _SAMPLE_PER_CLASS * count])
+    sample = normalize(sample - middle, dim=1)
     generator = torch.Generator().manual_seed(seed)
     centres = sample[torch.randperm(len(sample), generator=generator)[:count]]
+
+    def nearest(points: Tensor) -> Tensor:
+        """The centre nearest to each point's direction."""
+        products = points @ centres.T
+        lengths = torch.linalg.vector_norm(points, dim=1, keepdim=True)
+        return products.addcmul_(lengths, centres.square().sum(1), value=-0.5).max(1).indices
+
     for _ in range(_ROUNDS):
         members = nearest(sample)
         sizes = members.bincount(minlength=len(centres))[:, None]
         sums = torch.zeros_like(centres).index_add_(0, members, sample)
         centres = torch.where(sizes > 0, sums / sizes, centres)
-    return torch.cat([nearest(directions(chunk)) for chunk in ids.split(_CHUNK)])
+    return torch.cat([nearest(chunk.float() - middle) for chunk in embeddings.split(_CHUNK)])[ids]

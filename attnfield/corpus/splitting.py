@@ -19,10 +19,11 @@ class Plan(NamedTuple):
     taken: np.ndarray
 
 
-def plan_split(lengths: np.ndarray, tokens: int, seed: int) -> Plan:
+def plan_split(lengths: np.ndarray, tokens: int, seed: int, least_rest: int = 0) -> Plan:
     """Take exactly `tokens`, leaving no document on both sides if that drops few enough tokens."""
     rng = np.random.default_rng(seed)
-    droppable = _DROPPABLE_SHARE * (lengths.sum() - tokens)
+    rest = lengths.sum() - tokens
+    droppable = min(_DROPPABLE_SHARE * rest, rest - least_rest)
     # With few documents, one order can miss a fit that another finds.
     for _ in range(max(1, min(_MAX_ORDERS, _MAX_DOCUMENTS_TRIED // max(1, len(lengths))))):
         order = rng.permutation(len(lengths))

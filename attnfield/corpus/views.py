@@ -58,17 +58,17 @@ class Spool:
         self._lengths = lengths[lengths > 0]
         self.tokens = int(lengths.sum())
 
-    def split(self, tokens: int, *, seed: int) -> tuple["Spool", "Spool"]:
+    def split(self, tokens: int, *, seed: int, least_rest: int = 0) -> tuple["Spool", "Spool"]:
         """(rest, taken), where `taken` has exactly `tokens` tokens from other documents.
 
-        Up to 3% of the rest is dropped to keep documents on one side. Where that is not enough,
-        `taken` gets the ends of some documents whose beginnings stay in the rest.
+        Up to 3% of the rest is dropped to keep documents on one side, leaving `least_rest` tokens.
+        Where that is not enough, `taken` gets the ends of documents whose beginnings stay.
         """
         if not 0 <= tokens <= self.tokens:
             raise AttnfieldError(
                 f"cannot hold out {tokens:,} tokens from a corpus of {self.tokens:,}; add text"
             )
-        order, kept, taken = plan_split(self._lengths, tokens, seed)
+        order, kept, taken = plan_split(self._lengths, tokens, seed, least_rest)
         # The corpus's first document has no blank line in front, so it cannot follow another.
         order = order[np.argsort(self._starts[order] > 0, kind="stable")]
         return (
