@@ -1,6 +1,8 @@
 """Writing a file so that a failure or a kill leaves the earlier one whole."""
 
+import glob
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +37,12 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+
+
+def remove_drafts(path: Path) -> None:
+    """Clear up after a process that was killed while it wrote `path`."""
+    for folder in path.parent.glob(f".{glob.escape(path.name)}.*"):
+        shutil.rmtree(folder)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from attnfield.atomic import remove_drafts
 from attnfield.field_file import save_tensors
 from attnfield.theory.corpus_sums import CorpusSums
 from attnfield.theory.errors import AttnfieldError
@@ -18,6 +19,12 @@ from attnfield.theory.errors import AttnfieldError
 LEAST_SECONDS = 5.0
 BYTES_PER_SECOND = 1e7
 """Checkpoints are spaced to write this much on average, about 2% of a disk's rate."""
+
+
+def bytes_held(out: Path | None, job: str) -> int:
+    """The disk that an interrupted run of `job` already takes."""
+    found = out.parent.glob(f"*.{job}-*.checkpoint") if out else ()
+    return sum(path.stat().st_size for path in found)
 
 
 class Checkpoint:
@@ -29,6 +36,7 @@ class Checkpoint:
         self.state = {str(index): tensor for index, tensor in enumerate(sums.state())}
 
     def restore(self) -> None:
+        remove_drafts(self.path)
         if not self.path.exists():
             return
         try:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from attnfield.atomic import require_writable
 from attnfield.field_file import read_field, write_field
@@ -20,6 +19,7 @@ from attnfield.tokenizer import START_LABEL, Tokenizer
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+    from transformers import BatchEncoding
 
 Token = str | int
 
@@ -62,17 +62,17 @@ class Field:
         label = self.tokenizer.label if self.meta["tokenizer_fingerprint"] else str
         return [START_LABEL if token == start else label(token) for token in ids]
 
-    def tokenize(self, texts: str | Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, texts: str | Sequence[str]) -> "BatchEncoding":
         """`input_ids` and `attention_mask` for the model: one start token, padded on the right."""
+        from transformers import BatchEncoding
+
         start = self.mean_field.architecture.start_token or 0
         prompts = self.tokenizer.prompts([texts] if isinstance(texts, str) else list(texts), start)
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         rows = [torch.from_numpy(prompt) for prompt in prompts]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=start)
-        return {
-            "input_ids": ids,
-            "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long(),
-        }
+        mask = torch.arange(ids.shape[1]) < lengths[:, None]
+        return BatchEncoding({"input_ids": ids, "attention_mask": mask.long()})
 
     def kernel(
         self, layer: int, head: int, tokens: Sequence[Token] | None = None, *, top: int = 100

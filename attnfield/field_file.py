@@ -43,11 +43,27 @@ def read_field(path: Path) -> tuple[MeanField, np.ndarray, dict[str, Any]]:
         shape = meta["architecture"]
         shape = Architecture(**{**shape, "sliding_windows": tuple(shape["sliding_windows"])})
         field = _rebuild(MeanField, "", tensors, shape)
-        for layer in meta["settings"]["layers"]:
-            field.layers[layer]
+        if list(field.layers) != meta["settings"]["layers"] or not _indices_fit(field):
+            raise AttnfieldError(f"{path} is damaged: its tables do not fit together")
         return field, tensors[_SKETCH].numpy().view(np.uint64), meta
     except (KeyError, TypeError) as error:
         raise AttnfieldError(f"{path} is damaged: it lacks {error}") from error
+
+
+def _indices_fit(field: MeanField) -> bool:
+    """The Numba loops check no bounds, so what they index by and into is checked here."""
+    types, heads, length = field.types, field.architecture.heads, field.context
+    ids, classes = field.architecture.vocabulary + 1, types.class_count
+    sizes = [(classes, classes), (2 * length - 1,), (classes,), (classes,), (length,)]
+    kernels = [layer.context for layer in field.layers.values()]
+    return (
+        len(types.classes) == ids
+        and bool(((types.classes >= 0) & (types.classes < classes)).all())
+        and bool(((types.ids >= 0) & (types.ids < ids)).all())
+        and all(
+            [t.shape for t in vars(k).values()] == [(heads, *s) for s in sizes] for k in kernels
+        )
+    )
 
 
 def _flatten(node: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:

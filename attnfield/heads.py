@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.mean_field import MeanField
 
-Heads = str | Iterable[tuple[int, int] | int | str] | None
+Heads = int | str | Iterable[tuple[int, int] | int | str] | None
 
 
 def chosen_heads(field: MeanField, heads: Heads) -> dict[int, list[int]]:
     """Heads by layer. An item is (layer, head), "5.1" or a whole layer. None is all."""
+    if isinstance(heads, int) or (
+        isinstance(heads, tuple) and len(heads) == 2 and isinstance(heads[0], int)
+    ):
+        heads = [heads]  # type: ignore[list-item]
     items = heads.split(",") if isinstance(heads, str) else field.layers if heads is None else heads
     chosen: dict[int, set[int]] = {}
     for item in items:

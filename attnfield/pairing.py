@@ -42,10 +42,16 @@ class Pairing:
 
     @cached_property
     def other_weights(self) -> bool:
-        differs = self.subject.fingerprint != self.field.meta["weights_fingerprint"]
+        fitted, settings = self.field.meta["behaviour"], self.subject.identity()["behaviour"]
+        # Keys that one side lacks come from another version of transformers.
+        changed = [key for key in fitted if settings.get(key, fitted[key]) != fitted[key]]
+        differs = (
+            bool(changed) or self.subject.fingerprint != self.field.meta["weights_fingerprint"]
+        )
         if differs and not self.allow_other_weights:
             raise AttnfieldError(
-                f"the field was fitted on other weights ({self.field.meta['model']}); to compare "
+                f"the field was fitted on other weights{''.join(f' or {key}' for key in changed)} "
+                f"({self.field.meta['model']}); to compare "
                 "this model with that field, use --allow-other-weights (allow_other_weights=True)"
             )
         return differs
@@ -90,7 +96,8 @@ class Pairing:
             raise AttnfieldError(f"--context {context} is longer than the field's {fitted}")
         if not is_token_array(corpus) and not isinstance(corpus, Text):
             self.tokenizer  # noqa: B018 (the check)
-        return read_text(corpus, self.subject, context or fitted, max_tokens, seed)
+            context = context or fitted
+        return read_text(corpus, self.subject, context, max_tokens, seed)
 
     def meta(self, scored: Windows | None = None) -> dict[str, Any]:
         """The labels that every result carries, and those of the text that it is `scored` on."""
@@ -99,6 +106,7 @@ class Pairing:
             "fitted_model": self.field.meta["model"],
             "fitted_corpus": self.field.meta["corpus"],
             "other_weights": self.other_weights,
+            "model_has_hooks": self.subject.has_hooks(),
         }
         if scored is None:
             return meta
@@ -115,8 +123,9 @@ def pair(field: FieldLike | Pairing, **options: Unpack[ModelOptions]) -> Pairing
     """Find the model for `field`. Its weights are loaded and checked on first use."""
     if unknown := set(options) - set(ModelOptions.__annotations__):
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    if isinstance(field, Pairing):
+    if isinstance(field, Pairing) and not options:
         return field
+    field = field.field if isinstance(field, Pairing) else field
     field = field if isinstance(field, Field) else load(field)
     allow_other_weights = options.pop("allow_other_weights", False)
     given = {name: value for name, value in options.items() if value is not None}

@@ -14,6 +14,20 @@ INDUCTION_HALF = 50
 _SKIPPED_TYPES = 100
 """The commonest types are mostly punctuation and function words, and are left out of a probe."""
 
+QUESTION_POSITION = 128
+PREAMBLE = (
+    "The town grew up around a ferry crossing, and for most of its history it lived on river "
+    "trade. Wool came down from the hills in spring, while timber and salt were carried upstream "
+    "during the dry months. After a railway opened on the far bank, traffic fell away quickly and "
+    "many warehouses stood empty. Some were later turned into flats or workshops. Visitors today "
+    "usually arrive by bus, walk along the old quay, and stop for lunch near the market square. "
+    "There is a small museum, open at weekends, which has a good collection of maps and "
+    "photographs. Local volunteers look after the gardens behind it. Plans to build a new "
+    "footbridge have been discussed for several years, but so far nobody has found the money. "
+    "Residents say that they are in no great hurry, since life here has always been fairly slow."
+    "\n\n"
+)
+
 
 def random_halves(pairing: Pairing, count: int, seed: int) -> np.ndarray:
     """[3, count, n] ids drawn evenly from the types that the fit saw."""
@@ -84,6 +98,17 @@ def questions(pairing: Pairing, items: Sequence[tuple[Sequence[Pair], Pair]]) ->
     return found
 
 
+def after_preamble(pairing: Pairing, asked: Sequence[Question]) -> list[Question]:
+    """Ordinary prose in front brings each short question's end to one position.
+
+    A score's baseline grows with position, which would otherwise hide the effect of the shots.
+    """
+    (prose,) = pairing.tokenizer.encode([PREAMBLE])
+    length = min(QUESTION_POSITION, pairing.field.mean_field.context // 2)
+    fills = (prose[max(0, len(prose) - length + len(question.ids)) :] for question in asked)
+    return [q._replace(ids=np.insert(q.ids, 1, fill)) for q, fill in zip(asked, fills, strict=True)]
+
+
 def draw_shots(
     pool: Sequence[Pair], query: Pair, shots: int, rng: np.random.Generator, shuffled: bool = False
 ) -> list[Pair]:
@@ -116,7 +141,7 @@ def few_shot_questions(
 def draw_queries(pairs: Sequence[Pair], count: int, seed: int) -> list[Pair]:
     """`count` pairs, each used once before any is used again."""
     order = np.random.default_rng([seed, 1]).permutation(len(pairs))
-    return [pairs[index] for index in np.resize(order, count)]
+    return [pairs[index] for index in np.resize(order, count).tolist()]
 
 
 def chained_questions(

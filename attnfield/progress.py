@@ -1,6 +1,7 @@
 """Showing the progress of long loops, and the library's notes, on stderr."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from rich.progress import Progress
 from attnfield.theory.progress import listener
 
 _LOG = logging.getLogger("attnfield")
+_SECONDS_BETWEEN_LINES = 10
 
 
 class _Notes(logging.Handler):
@@ -27,8 +29,9 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def show_progress() -> Iterator[None]:
-    """Bars in a terminal or a notebook; elsewhere, a line for each quarter of a stage."""
+    """Bars in a terminal or a notebook; elsewhere, a line every few seconds."""
     console = Console(stderr=True)
+    due = 0.0
     bars = Progress(console=console, transient=True, redirect_stdout=False)
 
     def with_bars(items: Sequence[Any], label: str) -> Iterator[Any]:
@@ -41,9 +44,11 @@ def show_progress() -> Iterator[None]:
             bars.remove_task(task)
 
     def with_lines(items: Sequence[Any], label: str) -> Iterator[Any]:
+        nonlocal due
         for done, item in enumerate(items):
-            if done % max(4, -(-len(items) // 4)) == 0 and len(items) > 1:
+            if time.monotonic() >= due:
                 console.print(f"{label}: {done}/{len(items)}", highlight=False)
+                due = time.monotonic() + _SECONDS_BETWEEN_LINES
             yield item
 
     interactive = console.is_terminal or console.is_jupyter

@@ -1,6 +1,6 @@
 """Prompts of unequal length, and their batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,15 @@ class Prompt(NamedTuple):
     marked: Sequence[int]
     """The positions that are measured."""
 
+    def at(self, positions: Sequence[int]) -> "Prompt":
+        """Marked at `positions` instead. Negative ones count from the end."""
+        length = len(self.ids)
+        if not len(positions) or not all(-length <= position < length for position in positions):
+            raise AttnfieldError(
+                f"positions {list(positions)} do not fit a prompt of {length} tokens"
+            )
+        return Prompt(self.ids, sorted({position % length for position in positions}))
+
 
 class Batch(NamedTuple):
     indices: list[int]
@@ -32,12 +41,17 @@ class Batch(NamedTuple):
 
 
 def read_prompts(pairing: Pairing, given: Any) -> list[Prompt]:
-    """From a text, several texts, or windows of ids. Every text position is marked."""
+    """From texts, windows of ids, or a tokenizer's output. Every text position is marked."""
     start = pairing.field.mean_field.architecture.start_token
     if is_token_array(given):
         rows = list(token_array(given, pairing.subject))
+    elif isinstance(given, Mapping) and {"input_ids", "attention_mask"} <= set(given):
+        padded = zip(given["input_ids"], given["attention_mask"], strict=True)
+        unpadded = (torch.as_tensor(ids)[torch.as_tensor(mask).bool()] for ids, mask in padded)
+        rows = [token_array(ids, pairing.subject)[0] for ids in unpadded]
     else:
-        texts = [given] if isinstance(given, str) else list(given)
+        several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+        texts = list(given) if several else [given]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise AttnfieldError("give a text, a list of texts, or an array of token ids")
         rows = pairing.tokenizer.prompts(texts, start or 0)

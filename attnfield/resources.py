@@ -50,7 +50,9 @@ def needs(
     return Needs(stored + working, stored)
 
 
-def require_room(model: Model, types: TypeTable, layers: list[int], out: Path | None) -> None:
+def require_room(
+    model: Model, types: TypeTable, layers: list[int], out: Path | None, disk_held: int = 0
+) -> None:
     """Say what the fit needs, and refuse if the machine does not have it."""
     device, item = model.device, model.precision.itemsize
     sizes = types.seen, types.class_count, types.tracked, batch_tokens(device)
@@ -67,7 +69,7 @@ def require_room(model: Model, types: TypeTable, layers: list[int], out: Path | 
             f"the fit needs {_size(memory)} of memory on {device} and {_size(free)} is free: "
             f"{_REMEDY}"
         )
-    if out is not None and disk > (free := shutil.disk_usage(out.parent).free):
+    if out is not None and disk > (free := shutil.disk_usage(out.parent).free + disk_held):
         raise AttnfieldError(
             f"the fit needs {_size(disk)} of disk in {out.parent} and {_size(free)} is free: "
             f"choose another --out, {_REMEDY}"

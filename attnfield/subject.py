@@ -60,8 +60,17 @@ class Subject:
             "source": None,
             "revision": None,
             "commit": None,
+            "behaviour": {},
             "dtype": str(self.model.precision).removeprefix("torch."),
         }
+
+    def has_hooks(self) -> bool:
+        return False
+
+    def require_unchanged(self) -> None:
+        """A model in memory may have been edited since it was opened."""
+        if not self.by_name and open_subject(self.given).fingerprint != self.fingerprint:
+            raise AttnfieldError("the model's weights have changed since this result was computed")
 
     def require_context(self, context: int) -> None:
         if context < 2:
@@ -119,7 +128,9 @@ class PretrainedSubject(Subject):
 
         if not self.by_name:
             return self.given
-        return load_weights(str(self.name), self.revision, self.config, self.dtype).to(self.device)
+        # Rounding to float16 first would change the fingerprint, so the decoder does that.
+        dtype = "auto" if self.dtype == torch.float16 else self.dtype
+        return load_weights(str(self.name), self.revision, self.config, dtype).to(self.device)
 
     @cached_property
     def decoder(self) -> "Decoder":
@@ -135,7 +146,7 @@ class PretrainedSubject(Subject):
 
     @cached_property
     def fingerprint(self) -> str:
-        from attnfield.simulator.pretrained.loading import weights_fingerprint
+        from attnfield.simulator.pretrained.identity import weights_fingerprint
 
         return weights_fingerprint(self.weights)
 
@@ -153,6 +164,7 @@ class PretrainedSubject(Subject):
         return Tokenizer(source, self.vocabulary)
 
     def identity(self) -> dict[str, Any]:
+        from attnfield.simulator.pretrained.identity import behaviour
         from attnfield.simulator.pretrained.loading import hub_commit
 
         label = self.name or f"{self.config.model_type} in memory"
@@ -161,8 +173,14 @@ class PretrainedSubject(Subject):
             "source": self.name,
             "revision": self.revision,
             "commit": hub_commit(self.name, self.revision) if self.by_name and self.name else None,
+            "behaviour": behaviour(self.config),
             "dtype": str(self.dtype).removeprefix("torch."),
         }
+
+    def has_hooks(self) -> bool:
+        from attnfield.simulator.pretrained.identity import has_user_hooks
+
+        return has_user_hooks(self.weights)
 
 
 def open_subject(

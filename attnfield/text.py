@@ -78,8 +78,14 @@ def read_text(
     if is_token_array(corpus):
         windows = token_array(corpus, subject)
         subject.require_context(windows.shape[1])
+        if context not in (None, windows.shape[1]):
+            raise AttnfieldError(
+                f"context is {context}, but the ids have rows of {windows.shape[1]}"
+            )
         text = Text("token ids", windows, windows.shape[1], subject.start_token)
         kept = len(windows) if max_tokens is None else max(0, max_tokens) // text.tokens_per_window
+        if kept == 0:
+            raise AttnfieldError(f"max_tokens is {max_tokens}, less than one row of these ids")
         return Text(text.name, windows[:kept], text.context, text.start_token)
     context = (
         min(DEFAULT_CONTEXT, subject.max_context or DEFAULT_CONTEXT) if context is None else context
@@ -108,4 +114,16 @@ def token_array(ids: Any, subject: Subject) -> np.ndarray:
         raise AttnfieldError(
             f"every window must begin with the start token, id {subject.start_token}"
         )
+    if subject.is_pretrained and _looks_padded(windows == subject.start_token):
+        raise AttnfieldError(
+            "these ids are padded, and the pads would count as text: give the texts, or to "
+            "deviation the ids with their attention_mask"
+        )
     return windows.astype(np.int64, copy=False)
+
+
+def _looks_padded(is_start: np.ndarray) -> bool:
+    """Whether the start id fills the ends of rows, and never occurs between other tokens."""
+    leading, trailing = is_start.cumprod(1, dtype=bool), is_start[:, ::-1].cumprod(1, dtype=bool)
+    at_ends = leading | trailing[:, ::-1]
+    return bool(at_ends[:, 1:].sum(1).max(initial=0) > 1 and (at_ends == is_start).all())

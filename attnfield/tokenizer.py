@@ -25,6 +25,7 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Ids with no special token added."""
+        texts = [text.encode(errors="replace").decode() for text in texts]  # Lone surrogates.
         found = self.source(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )["input_ids"]

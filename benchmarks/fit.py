@@ -55,9 +55,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    print(
-        "| Window | Version | Tokens a second | Range | Over `fit` |\n|---|---|---|---|---|"
-    )
+    print("| Window | Version | Tokens a second | Range | Over `fit` |\n|---|---|---|---|---|")
     for context in (256, 1024):
         rates = measure(options.model, options.corpus, context, options.tokens, options.repeats)
         for name, found in rates.items():

@@ -134,7 +134,9 @@ def python_cases(subject, corpus, tokens):
         "`head_sweep`": (
             "remaining blocks and loss",
             1.15,
-            lambda: af.head_sweep(pairing, tenth, heads=[(n, 0) for n in swept], max_tokens=None, modes=["context"]),
+            lambda: af.head_sweep(
+                pairing, tenth, heads=[(n, 0) for n in swept], max_tokens=None, modes=["context"]
+            ),
             sweep_floor,
             1,
         ),

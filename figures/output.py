@@ -20,7 +20,13 @@ def panels(
     """A figure and its [rows, columns] axes. `panel_size` is in inches; `share_y` is by row."""
     width, height = panel_size or PANEL_SIZE
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False, sharey="row" if share_y else False)
+    return figure, figure.subplots(
+        rows,
+        columns,
+        squeeze=False,
+        sharey="row" if share_y else False,
+        gridspec_kw={"hspace": 0.08, "wspace": 0.06},
+    )
 
 
 def save_figure(figure: Figure, stem: Path) -> None:

@@ -11,14 +11,10 @@ from attnfield.figures.deviation import plot_deviation_split, plot_head_map, plo
 from attnfield.figures.interventions import plot_function_vectors, plot_substitution
 from attnfield.figures.kernel import plot_kernel, plot_lag_profile
 from attnfield.figures.output import panels, save_figure
+from attnfield.figures.particles import plot_phase_diagram, plot_trajectories
 from attnfield.figures.rollout import plot_error_budget, plot_geometry, plot_rollout
+from attnfield.figures.simulation import plot_agreement, plot_curve
 from attnfield.figures.tables import write_csv
-from attnfield.figures.theory import (
-    plot_agreement,
-    plot_curve,
-    plot_phase_diagram,
-    plot_trajectories,
-)
 from attnfield.figures.training import plot_training
 
 Tables = dict[str, pd.DataFrame]
@@ -39,7 +35,11 @@ def theory(tables: Tables) -> Sheet:
 
     return [
         [
-            Panel("Entries of the exact kernel", tables["kernel"], plot_agreement),
+            Panel(
+                "Entries of the exact kernel",
+                tables["kernel"],
+                partial(plot_agreement, label="attention"),
+            ),
             Panel(
                 "Convergence",
                 tables["convergence"],
@@ -48,7 +48,7 @@ def theory(tables: Tables) -> Sheet:
         ],
         [
             Panel(
-                "Fluctuation law",
+                "Fluctuation law, to first order in 1 / keys",
                 tables["fluctuation"],
                 curve("keys", "Keys", "Variance of the output"),
             ),
@@ -78,7 +78,7 @@ def rollout(scores: Tables) -> Sheet:
 
 
 def geometry(tables: Tables) -> Sheet:
-    title = f"Frequent tokens after block {tables['geometry'].layer[0]}"
+    title = f"Frequent words after block {tables['geometry'].layer[0]}"
     budget = Panel("Error of the centroid rollout", tables["budget"], plot_error_budget)
     return [[Panel(title, tables["geometry"], plot_geometry), budget]]
 
@@ -96,12 +96,22 @@ def kernel(tables: Tables) -> Sheet:
 
 
 def deviation(tables: Tables) -> Sheet:
+    """The plot of tasks has the first; the table has them all."""
+    dials = tables["reliance"]
+    induction, tasks = dials[dials.probe == "induction"], dials[dials.probe != "induction"]
+
+    def first_task(table: pd.DataFrame, ax: Any) -> Any:
+        return plot_reliance(table[table.probe.isin(table.probe.unique()[:2])], ax)
+
     return [
         [
             Panel("Heads on the induction probe", tables["heads"], plot_head_map),
             Panel("Routing and values", tables["heads"], plot_deviation_split),
-            Panel("Deviation and reliance", tables["reliance"], plot_reliance),
-        ]
+        ],
+        [
+            Panel("Repeating more", induction, plot_reliance),
+            Panel("Adding shots", tasks, first_task),
+        ],
     ]
 
 

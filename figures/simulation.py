@@ -1,5 +1,6 @@
 """Prediction beside simulation, from a table of `predicted`, `measured` and `standard_error`."""
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -20,12 +21,34 @@ def plot_agreement(frame: pd.DataFrame, ax: Axes | None = None, *, label: str = 
     style.require_columns(frame, "predicted", "measured", "standard_error")
     if "quantity" in frame and (len(frame) <= _FEW_QUANTITIES or frame["predicted"].isna().any()):
         return _plot_by_quantity(frame, ax, label)
-    ax = style.styled_axes(ax, f"predicted {label}", f"measured {label}")
+    ax = style.styled_axes(ax, f"Predicted {label}", f"Measured {label}")
     predicted = style.finite(frame["predicted"])
     ends = [pd.Series(predicted).min(), pd.Series(predicted).max()]
     ax.plot(ends, ends, color=style.GREY, linewidth=1, label="agreement")
     _draw_measured(ax, frame, "predicted", style.Look(style.BLUE), _MEASURED)
     style.add_legend(ax)
+    return ax
+
+
+def plot_curve(
+    frame: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    x: str,
+    xlabel: str,
+    ylabel: str,
+    log: bool = False,
+) -> Axes:
+    """The prediction as a line over the column `x`. With `log`, both axes are logarithmic."""
+    style.require_columns(frame, x, "predicted", "measured", "standard_error")
+    ax, frame = style.styled_axes(ax, xlabel, ylabel), frame.sort_values(x)
+    line = style.finite(frame[x]), style.finite(frame["predicted"])
+    ax.plot(*line, color=style.GREY, linewidth=1.2, label="prediction")
+    _draw_measured(ax, frame, x, style.Look(style.BLUE), _MEASURED)
+    style.add_legend(ax)
+    if log:
+        ax.set_xscale("log", nonpositive="mask")
+        ax.set_yscale("log")
     return ax
 
 
@@ -70,14 +93,17 @@ def _plot_by_quantity(frame: pd.DataFrame, ax: Axes | None, label: str) -> Axes:
 def _draw_measured(
     ax: Axes, frame: pd.DataFrame, x: str, look: style.Look, label: str | None = None
 ) -> None:
+    measured, predicted = style.finite(frame["measured"]), np.abs(style.finite(frame["predicted"]))
+    limit = 100 * max(1, np.nanmax(predicted)) if np.isfinite(predicted).any() else np.inf
+    off_scale = np.abs(measured) > limit
     ax.errorbar(
         style.finite(frame[x]),
-        style.finite(frame["measured"]),
-        ERROR_BARS * style.finite(frame["standard_error"]),
+        np.where(off_scale, np.nan, measured),
+        np.minimum(ERROR_BARS * style.finite(frame["standard_error"]), limit),
         color=look.color,
         marker=look.marker,
         markersize=4,
         linestyle="",
         elinewidth=1,
-        label=label,
+        label=f"{label} (some off scale)" if label and off_scale.any() else label,
     )

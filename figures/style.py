@@ -46,7 +46,6 @@ class Look(NamedTuple):
 LOOKS = {
     # Rollout predictors, and theory against simulation.
     "measured": Look(INK),
-    "predicted": Look(BLUE),
     "remeasured": Look(INK, "o", ":"),
     "ensemble": Look(BLUE, "s"),
     "centroid": Look(VERMILION, "^"),

@@ -94,7 +94,11 @@ def test_bad_files_are_named(folder, tmp_path):
         tmp_path / "part",
         header,
     )
+    tensors = load_file(good)
+    tensors["types.classes"][3] = 10**6
+    save_file(tensors, tmp_path / "wild", header)
     causes = {
+        tmp_path / "wild": "damaged",
         tmp_path / "cut": "truncated",
         tmp_path / "text": "not a field",
         tmp_path / "newer": "version 2",
@@ -113,7 +117,9 @@ def test_a_token_is_named_exactly(folder):
     assert counts[" Paris"] > 1.8 * counts["Paris"] > 0
     named = field.kernel(0, 1, ["Paris", " Paris"])
     assert named.equals(field.kernel(0, 1).loc[["Paris", " Paris"], ["Paris", " Paris"]])
-    assert_close(field.kernel(0, 1).sum(axis=1).to_numpy(), np.ones(len(counts), "float32"))
+    assert_close(
+        field.kernel(0, 1).sum(axis=1).to_numpy(copy=True), np.ones(len(counts), "float32")
+    )
     with pytest.raises(af.AttnfieldError, match="not a single token"):
         field.kernel(0, 1, ["Paris the"])
     with pytest.raises(af.AttnfieldError, match="does not occur"):
@@ -156,10 +162,32 @@ def test_other_weights_need_leave_and_are_labelled(field):
 def test_weights_changed_in_memory_are_noticed():
     model = tiny.model()
     field = af.fit(model, tiny.windows(), rounds=1)
-    af.deviation(field, tiny.windows(seed=1))
+    earlier = af.deviation(field, tiny.windows(seed=1))
     model.transformer.h[1].attn.c_proj.weight.data[:6] = 0
     with pytest.raises(af.AttnfieldError, match="other weights"):
         af.deviation(field, tiny.windows(seed=1))
+    with pytest.raises(af.AttnfieldError, match="have changed"):
+        earlier.detail()
+
+
+def test_a_changed_setting_is_refused_and_a_hook_is_labelled(field):
+    model = tiny.model(scale_attn_by_inverse_layer_idx=False)
+    with pytest.raises(af.AttnfieldError, match="scale_attn_by_inverse_layer_idx"):
+        af.deviation(field, "the of", model=(model, tiny.tokenizer()))
+    model = tiny.model()
+    model(torch.tensor([[0]]), output_attentions=True)  # This leaves transformers' own hooks.
+    plain = af.deviation(field, "the of", model=(model, tiny.tokenizer()))
+    model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda _, __, out: 0 * out)
+    ablated = af.deviation(field, "the of", model=(model, tiny.tokenizer()))
+    assert ablated.meta["model_has_hooks"] and not plain.meta["model_has_hooks"]
+    assert ablated.meta["mean_score"] != plain.meta["mean_score"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_one_field_serves_every_precision(field, dtype):
+    result = af.function_vector(field, tiny.pairs(), shots=2, count=4, dtype=dtype)
+    assert not result.meta["other_weights"]
+    assert all(found.vector.isfinite().all() for found in result.vectors.values())
 
 
 def test_a_synthetic_field_is_saved_and_takes_its_model_again(tmp_path):
@@ -255,5 +283,7 @@ def test_a_folder_without_a_tokenizer_or_some_weights_is_refused(tmp_path):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_two_windows_of_text_are_enough(folder, seed):
-    field = af.fit(folder / "model", tiny.documents(seed=seed), context=128, max_tokens=254, rounds=1)
+    field = af.fit(
+        folder / "model", tiny.documents(seed=seed), context=128, max_tokens=254, rounds=1
+    )
     assert field.meta["tokens"] == field.meta["kept_back_tokens"] == 127

@@ -13,7 +13,16 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
-from attnfield.figures import deviation, interventions, kernel, labels, rollout, theory, training
+from attnfield.figures import (
+    deviation,
+    interventions,
+    kernel,
+    labels,
+    particles,
+    rollout,
+    simulation,
+    training,
+)
 from attnfield.figures.output import panels, save_figure
 from attnfield.figures.tables import write_csv
 from attnfield.theory.errors import AttnfieldError
@@ -21,7 +30,7 @@ from attnfield.theory.errors import AttnfieldError
 # A missing glyph and a collapsed layout are only warnings in matplotlib.
 pytestmark = pytest.mark.filterwarnings("error")
 
-LOG_CURVE = partial(theory.plot_curve, x="length", xlabel="Length", ylabel="Variance", log=True)
+LOG_CURVE = partial(simulation.plot_curve, x="length", xlabel="Length", ylabel="Variance", log=True)
 # Each plot, its data, and a column of results.
 PLOTS = {
     "cosine": (rollout.plot_rollout, data.rollout, "cosine"),
@@ -41,10 +50,10 @@ PLOTS = {
     "sweep": (interventions.plot_head_sweep, data.head_sweep, "loss_increase"),
     "vectors": (interventions.plot_function_vectors, data.function_vectors, "accuracy"),
     "training": (training.plot_training, data.training, "corpus_loss"),
-    "agreement": (theory.plot_agreement, data.curve, "measured"),
+    "agreement": (simulation.plot_agreement, data.curve, "measured"),
     "curve": (LOG_CURVE, data.curve, "measured"),
-    "trajectories": (theory.plot_trajectories, data.trajectories, "x"),
-    "phases": (theory.plot_phase_diagram, data.phase_diagram, "boundary"),
+    "trajectories": (particles.plot_trajectories, data.trajectories, "x"),
+    "phases": (particles.plot_phase_diagram, data.phase_diagram, "boundary"),
 }
 
 
@@ -198,14 +207,16 @@ def test_trajectories_are_seen_from_above_their_end():
     frame = pd.DataFrame([[1, 0, 0], [0, -1, 0]], columns=["x", "y", "z"]).assign(
         particle=0, time=[0, 1]
     )
-    ax = drawn(theory.plot_trajectories, frame)
+    ax = drawn(particles.plot_trajectories, frame)
     (step,) = ax.findobj(LineCollection)[1].get_segments()
     np.testing.assert_allclose(np.linalg.norm(step, axis=1), [1, 0], atol=1e-12)
 
 
 def test_saved_figures_embed_truetype_and_restore_the_settings(tmp_path):
     settings = matplotlib.rcParams.copy()
-    save_figure(drawn(theory.plot_agreement, data.curve()).figure, tmp_path / "new" / "head-4.11")
+    save_figure(
+        drawn(simulation.plot_agreement, data.curve()).figure, tmp_path / "new" / "head-4.11"
+    )
     pdf = (tmp_path / "new" / "head-4.11.pdf").read_bytes()
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
     assert (tmp_path / "new" / "head-4.11.png").read_bytes().startswith(b"\x89PNG")

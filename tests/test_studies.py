@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import attnfield as af
 from attnfield import probes
+from attnfield.heads import chosen_heads
 from attnfield.pairing import pair
 from attnfield.simulator import synthetic as sim
 from attnfield.studies import function_vector, head_selection, revisions
@@ -33,6 +34,13 @@ def test_a_batch_gives_what_each_prompt_gives_alone(field):
     )
     by_token = alone[1].detail().to_frame().groupby(["layer", "head"]).energy.mean()
     np.testing.assert_allclose(by_token, alone[1].to_frame().energy, rtol=1e-4)
+    assert af.deviation(field, field.tokenize(TEXTS)).rows == together.rows
+    with pytest.raises(af.AttnfieldError, match="padded"):
+        af.deviation(field, field.tokenize(TEXTS)["input_ids"])
+    last = af.deviation(field, TEXTS[1], positions=[-1])
+    np.testing.assert_allclose(
+        *([row["score"] for row in last.table(by)] for by in ("head", "token")), rtol=1e-4
+    )
 
 
 def test_ordinary_text_scores_near_one(folder):
@@ -129,6 +137,8 @@ def test_reliance_is_the_loss_that_the_context_saves(field, model):
 
     def loss(shots):
         asked = probes.few_shot_questions(pairing, tiny.pairs(), queries, shots, 0)
+        asked = probes.after_preamble(pairing, asked)
+        assert {len(question.ids) for question in asked} == {32}
         logits = torch.stack([model(torch.tensor(q.ids)[None]).logits[0, -1] for q in asked])
         return torch.nn.functional.cross_entropy(
             logits, torch.tensor([q.answer[0] for q in asked])
@@ -303,3 +313,8 @@ def test_revisions_resume_and_name_identical_weights(folder, tmp_path, monkeypat
     assert again.meta["identical_revisions"] == [["step10", "step20"]]
     with pytest.raises(af.AttnfieldError, match="step99 does not exist"):
         af.over_revisions(tmp_path, ["step0", "step99"], **options)
+
+
+def test_a_bare_pair_is_one_head_and_a_bare_number_a_layer(field):
+    assert chosen_heads(field.mean_field, (2, 1)) == {2: [1]}
+    assert chosen_heads(field.mean_field, 1) == {1: [0, 1, 2, 3]}

@@ -55,7 +55,7 @@ class Settings:
             )
 
     def fitted_layers(self, shape: Architecture) -> list[int]:
-        layers = sorted(set(map(int, range(shape.layers) if self.layers is None else self.layers)))
+        layers = np.unique(range(shape.layers) if self.layers is None else self.layers).tolist()
         if not layers or layers[0] < 0 or layers[-1] >= shape.layers:
             raise AttnfieldError(f"layers must be among 0 to {shape.layers - 1}, not {layers}")
         return layers

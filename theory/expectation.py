@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,8 +9,6 @@ from torch import Tensor
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
 from attnfield.theory.tiles import Tile, mix
-
-Fallback = Literal["rollout", "class"]
 
 
 class Expectation:
@@ -21,10 +18,8 @@ class Expectation:
     predicts from its embedding, or its class's mean where a layer before was not fitted.
     """
 
-    def __init__(
-        self, model: Model, field: MeanField, tokens: Tensor, fallback: Fallback = "rollout"
-    ):
-        self.model, self.field, self.tokens, self.fallback = model, field, tokens, fallback
+    def __init__(self, model: Model, field: MeanField, tokens: Tensor):
+        self.model, self.field, self.tokens = model, field, tokens
         self.labels = field.labels(tokens)
         self.unseen = self.labels.rows >= field.types.seen
         self._places = self.unseen.flatten().nonzero()[:, 0]
@@ -38,7 +33,7 @@ class Expectation:
     def values(self, layer: int) -> Tensor:
         """v̄[τ_j], [Hv, B, T, d]."""
         values = self.field.layers[layer].values.index_select(0, self.labels.rows.flatten())
-        if len(self._ids) and self.fallback == "rollout" and layer < self.field.unbroken_depth:
+        if len(self._ids) and layer < self.field.unbroken_depth:
             values[self._places] = self._rolled_values(layer)[self._id_of_place]
         return values.unflatten(0, self.tokens.shape).permute(2, 0, 1, 3)
 

@@ -59,5 +59,9 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         app(prog_name="attnfield")
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
+            raise
+        sys.exit("error: out of memory: try --dtype bfloat16, or fit fewer --layers or --classes")
     except (AttnfieldError, OSError) as error:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")

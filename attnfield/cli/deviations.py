@@ -21,13 +21,20 @@ def deviation(
     ] = 1.0,
     shots: o.Shots = 10,
     shuffled: Annotated[bool, Option("--shuffled", help="Give the shots wrong answers.")] = False,
+    preamble: Annotated[
+        bool,
+        Option(help="Put prose before the shots, so that their number does not move the query."),
+    ] = True,
     count: o.Count = 32,
     by: Annotated[
         Literal["head", "layer", "token", "key", "geometry"],
         Option(help="What a row is. The last three are of the first prompt."),
     ] = "head",
     head: Annotated[str | None, Option(help="Such as 5.1, for --by token and --by key.")] = None,
-    position: Annotated[int, Option(help="The query, for --by key. The start token is 0.")] = -1,
+    positions: Annotated[
+        str | None,
+        Option(help="Score only these, such as 1-4, or -1 for the last. The start is 0."),
+    ] = None,
     out: Annotated[
         Path | None,
         Option(help="Write the page (.html), the rows (.csv), or --head's raw vectors (.npz)."),
@@ -52,21 +59,23 @@ def deviation(
     options = o.model_options(field, model, revision, device, dtype, allow_other_weights)
     if out:
         require_writable(out, overwrite=True)
-    pairs = o.read_task(task, encoding)
+    pairs, where = o.read_task(task, encoding), o.integers(positions, "--positions")
     with af.show_progress():
         result = af.deviation(
             field,
             text or None,
+            positions=where,
             probe=probe,
             repeated=repeated,
             task=pairs,
             shots=shots,
             shuffled=shuffled,
+            preamble=preamble,
             count=count,
             seed=seed,
             **options,
         )
-    rows = result.table(by, chosen, position)
+    rows = result.table(by, chosen)
     if out and suffix == ".html":
         write_text(out, result.to_html())
     elif out and suffix == ".npz" and chosen:

@@ -26,11 +26,11 @@ def _finite(value: Any) -> Any:
 
 
 def cell(value: Any) -> str:
-    if isinstance(value, float):
+    if isinstance(value, float) and not math.isnan(value):
         return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1e5 else f"{value:.2g}"
     if isinstance(value, dict):
         return ", ".join(f"{key}: {cell(item)}" for key, item in value.items())
-    text = "-" if value is None else str(value)
+    text = "-" if value is None or value != value else str(value)
     return text if text.isprintable() else ascii(text)
 
 

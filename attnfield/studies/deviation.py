@@ -57,12 +57,15 @@ class Deviation(Result):
 
     def detail(self, prompt: int = 0) -> PromptDetail:
         """One prompt token by token: scores, raw vectors, keys and geometry."""
+        self.pairing.subject.require_unchanged()
         return PromptDetail(self.pairing, self.prompts[prompt].ids)
 
-    def table(
-        self, by: str, head: tuple[int, int] | None = None, position: int = -1
-    ) -> list[dict[str, Any]]:
-        """Rows by head or layer or, for the first prompt, by token, key or geometry."""
+    def table(self, by: str, head: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+        """Rows by head or layer or, for the first prompt, by token, key or geometry.
+
+        The keys are those of the last scored position.
+        """
+        marked = self.prompts[0].marked
         if head is not None:
             self.pairing.mean_field.require_head(*head)
         if by == "head":
@@ -79,9 +82,11 @@ class Deviation(Result):
                 else frame[(frame.layer == head[0]) & (frame["head"] == head[1])]
             )
         elif by == "key" and head is not None:
-            frame = self.detail().keys(*head, position)
+            frame = self.detail().keys(*head, marked[-1])
         else:
             raise AttnfieldError("rows are by head, layer, token, geometry, or key with a head")
+        if by in ("token", "geometry"):
+            frame = frame[frame.position.isin(marked)]
         return frame.to_dict("records")
 
     def view(self, prompt: int = 0) -> "TokenView":
@@ -119,11 +124,13 @@ def deviation(
     field: FieldLike | Pairing,
     text: Any = None,
     *,
+    positions: Sequence[int] | None = None,
     probe: str | None = None,
     repeated: float = 1.0,
     task: Any = None,
     shots: int = 10,
     shuffled: bool = False,
+    preamble: bool = True,
     count: int = 32,
     seed: int = 0,
     **options: Unpack[ModelOptions],
@@ -132,7 +139,8 @@ def deviation(
 
     Give one of: `text` (a string, several, or windows of ids); `probe="induction"`, scored on
     the second half of `count` random sequences; or a `task` of pairs, scored at the last position
-    of `count` prompts with `shots` examples each.
+    of `count` prompts with `shots` examples each, after a `preamble` that fixes that position.
+    `positions` scores only those of each prompt: from the start token, or from the end if negative.
     """
     if sum(source is not None for source in (text, probe, task)) != 1:
         raise AttnfieldError("give exactly one of a text, a probe and a task")
@@ -145,13 +153,22 @@ def deviation(
     if pairs is not None:
         queries = probes.draw_queries(pairs, count, seed)
         asked = probes.few_shot_questions(pairing, pairs, queries, shots, seed, shuffled)
+        asked = probes.after_preamble(pairing, asked) if preamble else asked
         prompts = [question.asked for question in asked]
-        source = {"source": "task", "shots": shots, "shuffled": shuffled, "seed": seed}
+        source = {
+            "source": "task",
+            "shots": shots,
+            "shuffled": shuffled,
+            "preamble": preamble,
+            "seed": seed,
+        }
     elif probe is not None:
         prompts = probes.induction_prompts(pairing, repeated, count, seed)
         source = {"source": "induction", "repeated": repeated, "seed": seed}
     else:
         prompts, source = read_prompts(pairing, text), {"source": "text"}
+    if positions is not None:
+        prompts = [prompt.at(positions) for prompt in prompts]
     pairing.field.mean_field.require_length(max(len(prompt.ids) for prompt in prompts))
 
     rows = _head_rows(pairing, prompts)

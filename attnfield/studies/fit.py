@@ -14,7 +14,7 @@ import xxhash
 
 from attnfield import processes
 from attnfield.atomic import require_writable
-from attnfield.checkpoint import Checkpoint
+from attnfield.checkpoint import Checkpoint, bytes_held
 from attnfield.corpus import sketch
 from attnfield.field import Field
 from attnfield.resources import require_room
@@ -68,9 +68,9 @@ def fit(
 
     types = estimator.count_types(subject.model, windows, settings)
     meta = _describe(subject, fitted, kept_back, types, settings)
-    require_room(subject.model, types, meta["settings"]["layers"], path)
-    sums = estimator.start_sums(subject.model, types, windows, settings)
     job = _job(meta, types, windows)
+    require_room(subject.model, types, meta["settings"]["layers"], path, bytes_held(path, job))
+    sums = estimator.start_sums(subject.model, types, windows, settings)
     with processes.joined(subject.model.device, job, distributed) as shard:
         if path is None:
             estimator.add_windows(sums, shard.of(windows), settings)
@@ -126,6 +126,6 @@ def _describe(
 
 def _job(meta: dict[str, Any], types: TypeTable, windows: Windows) -> str:
     """A hash of everything that the sums depend on."""
-    facts = [meta[key] for key in ("weights_fingerprint", "dtype", "architecture")]
+    facts = [meta[key] for key in ("weights_fingerprint", "behaviour", "dtype", "architecture")]
     facts += [meta["settings"]["layers"], digest(windows)]
     return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode() + types.classes.numpy().tobytes())

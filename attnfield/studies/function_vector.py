@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 METHODS = ("deviation", "causal-mediation", "random-heads")
-HEAD_COUNTS = (5, 10, 20, 40)
+HEAD_COUNTS, GAINS = (5, 10, 20), (1, 2)
 _MOST_VALIDATION, _MOST_TEST, _LEAST_PAIRS = 80, 200, 12
 
 
@@ -65,8 +65,8 @@ def function_vector(
 ) -> FunctionVectors:
     """Build a vector by each method from the same `count` few-shot questions of a training split.
 
-    The layer and the number of heads are chosen on a validation split, and accuracy is measured
-    on a test split. No input word is in two splits.
+    The layer, the number of heads and a gain are chosen on a validation split, and accuracy is
+    measured on a test split. No input word is in two splits.
     """
     if unknown := set(methods) - set(METHODS):
         raise AttnfieldError(f"a method is one of {', '.join(METHODS)}, not {unknown.pop()!r}")
@@ -139,9 +139,14 @@ def _split(pairs: list[Pair], seed: int) -> tuple[list[Pair], list[Pair], list[P
 
 @torch.no_grad()
 def _choose(decoder: Decoder, ranking: Ranking, asked: list[Question]) -> Steering:
-    """The layer and number of heads that give the answers' first tokens the most probability."""
+    """The layer, heads and gain that give the answers' first tokens the most probability."""
     counts = sorted({min(count, ranking.merits[0].numel()) for count in HEAD_COUNTS})
-    candidates = [candidate for count in counts for candidate in ranking.best(count)]
+    candidates = [
+        (heads, gain * vector)
+        for count in counts
+        for heads, vector in ranking.best(count)
+        for gain in GAINS
+    ]
     vectors = torch.stack([vector for _, vector in candidates])
     merit = vectors.new_zeros(decoder.architecture.layers, len(candidates))
     for indices, tokens, marked in prompt_batches(decoder, [question.asked for question in asked]):

@@ -124,7 +124,9 @@ class GalleryResults:
             ]
             return {
                 "heads": af.deviation(fit, probe="induction", seed=self.seed).to_frame(),
-                "reliance": pd.concat(dial.to_frame() for dial in dials),
+                "reliance": pd.concat(
+                    dial.to_frame().assign(**_correlations(dial)) for dial in dials
+                ),
             }
 
         return self._with_field("deviation", self.models[0], [self.tasks], compute)
@@ -207,3 +209,7 @@ class GalleryResults:
 
         found = cached(self.cache, name, [self.seed, *settings], as_columns)
         return {key: pd.DataFrame(columns) for key, columns in found.items()}
+
+
+def _correlations(dial: Any) -> dict[str, float]:
+    return {key: value for key, value in dial.meta.items() if "correlation" in key}

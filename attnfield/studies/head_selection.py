@@ -48,8 +48,9 @@ def by_deviation(pairing: Pairing, chains: Chains) -> Ranking:
     visits = torch.zeros(field.context, device=model.device, dtype=model.precision)
     for _, tokens, marked in prompt_batches(model, [chain_prompt(chain) for chain in chains]):
         visits[: tokens.shape[1]] += marked.sum(0)
+        places = marked.flatten().nonzero()[:, 0]
         for layer, terms in deviations(Expectation(model, field, tokens)):
-            sums[layer] = sums.get(layer, 0) + terms.total[:, marked].sum(1)
+            sums[layer] = sums.get(layer, 0) + terms.total.flatten(1, 2)[:, places].sum(1)
     vectors = _in_residual(model, {layer: total / visits.sum() for layer, total in sums.items()})
     own = field.baselines @ visits / visits.sum()
     layer_mean = own.mean(1, keepdim=True).expand_as(own)
@@ -106,19 +107,19 @@ def _mean_outputs(
     scaled: dict[int, Tensor] = {}
     count = sum(map(len, chains))
 
-    def attend(layer: int, marked: Tensor, attention: Attention) -> Tensor:
+    def attend(layer: int, places: Tensor, attention: Attention) -> Tensor:
         outputs = attention.output()
         scale = model.output_scale(layer, outputs)
-        found = outputs[:, marked] / count
+        found = outputs.flatten(1, 2)[:, places] / count
         plain[layer] = plain.get(layer, 0) + found.sum(1)
-        found = found if scale is None else found * scale[marked, None]
+        found = found if scale is None else found * scale.flatten()[places, None]
         scaled[layer] = scaled.get(layer, 0) + found.sum(1)
         return outputs
 
     for _, tokens, marked in prompt_batches(model, [chain_prompt(chain) for chain in chains]):
-        residual = model.embed(tokens)
+        residual, places = model.embed(tokens), marked.flatten().nonzero()[:, 0]
         for layer in range(layers[-1] + 1):
-            residual = model.block(layer, residual, tokens, partial(attend, layer, marked))
+            residual = model.block(layer, residual, tokens, partial(attend, layer, places))
     return plain, {layer: scaled[layer] for layer in layers}
 
 

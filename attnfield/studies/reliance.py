@@ -52,19 +52,17 @@ def reliance(
     The levels are shares of a random sequence that repeat or, with a `task`, numbers of shots.
     A task is also run with shuffled labels, as a control.
     """
-    levels = list(levels or (SHARES if task is None else SHOTS))
-    if count < 2 or len(set(levels)) < 2:
+    dial = np.array((SHARES if task is None else SHOTS) if levels is None else levels).tolist()
+    if count < 2 or len(set(dial)) < 2:
         raise AttnfieldError("a correlation needs at least two levels and two prompts")
     pairs = None if task is None else read_pairs(task)
     pairing = pair(field, **options)
     if pairs is None:
-        series = {
-            "induction": [_induction(pairing, x, count, seed) for x in track(levels, "Levels")]
-        }
+        series = {"induction": [_induction(pairing, x, count, seed) for x in track(dial, "Levels")]}
     else:
         name = name or (Path(task).stem if isinstance(task, str | Path) else "task")
         series = {
-            label: _few_shot(pairing, pairs, levels, count, seed, shuffled)
+            label: _few_shot(pairing, pairs, dial, count, seed, shuffled)
             for label, shuffled in ((name, False), (f"{name}, shuffled", True))
         }
     rows = [
@@ -75,13 +73,13 @@ def reliance(
             **interval_columns("reliance", metrics.bootstrap_mean(saved, seed)),
         }
         for label, found in series.items()
-        for level, (scores, saved) in zip(levels, found, strict=True)
+        for level, (scores, saved) in zip(dial, found, strict=True)
     ]
     scores, saved = np.stack(next(iter(series.values())), axis=1)
-    dial = np.broadcast_to(np.array(levels, float)[:, None], scores.shape)
+    turned = np.broadcast_to(np.array(dial, float)[:, None], scores.shape)
     meta = {**pairing.meta(), "prompts_per_level": count, "seed": seed}
     meta |= interval_columns("rank_correlation", metrics.rank_correlation(scores, saved, seed))
-    meta |= interval_columns("level_correlation", metrics.rank_correlation(scores, dial, seed))
+    meta |= interval_columns("level_correlation", metrics.rank_correlation(scores, turned, seed))
     return Reliance(meta, rows)
 
 
@@ -105,7 +103,9 @@ def _few_shot(
 ) -> list[np.ndarray]:
     queries = probes.draw_queries(pairs, count, seed)
     bare, *asked = (
-        probes.few_shot_questions(pairing, pairs, queries, int(shots), seed, shuffled)
+        probes.after_preamble(
+            pairing, probes.few_shot_questions(pairing, pairs, queries, int(shots), seed, shuffled)
+        )
         for shots in (0, *levels)
     )
     pairing.field.mean_field.require_length(max(len(q.ids) for some in asked for q in some))

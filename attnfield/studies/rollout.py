@@ -47,20 +47,24 @@ class Rollout(Result):
         return plot_rollout(self.to_frame(), ax, metric)
 
     def geometry(self, layer: int | None = None, top: int = 30) -> "pd.DataFrame":
-        """Frequent types after `layer` blocks, centred, on the measured principal axes."""
+        """Frequent words after `layer` blocks, centred, on the measured principal axes."""
         import pandas as pd
 
         depth = len(self.centroids["measured"])
         layer = (depth + 1) // 2 if layer is None else layer
         if not 1 <= layer <= depth:
             raise AttnfieldError(f"layer must be between 1 and {depth}, not {layer}")
-        points = {name: table[layer - 1, :top].double() for name, table in self.centroids.items()}
+        # Punctuation and bytes lie far from words, and would take both axes for themselves.
+        shown = sorted(
+            range(len(self.tokens)), key=lambda row: not self.tokens[row].strip().isalpha()
+        )[:top]
+        points = {name: table[layer - 1, shown].double() for name, table in self.centroids.items()}
         points = {name: table - table.mean(0) for name, table in points.items()}
         axes = torch.linalg.svd(points["measured"], full_matrices=False).Vh[:2]
         return pd.DataFrame(
-            {"token": token, "source": name, "layer": layer, "x": x, "y": y}
+            {"token": self.tokens[row], "source": name, "layer": layer, "x": x, "y": y}
             for name, table in points.items()
-            for token, (x, y) in zip(self.tokens, (table @ axes.T).tolist(), strict=False)
+            for row, (x, y) in zip(shown, (table @ axes.T).tolist(), strict=True)
         )
 
 

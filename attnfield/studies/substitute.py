@@ -44,8 +44,9 @@ def substitute(
         where = position_mask(positions, lengths, tokens.shape[1])
         return partial(attend_substituted, expectation, mode, chosen, where)
 
+    labels = {**pairing.meta(), "mode": mode, "heads": chosen}
     with intercepting(model, pairing.subject.start_token or 0, plan):
-        yield {**pairing.meta(), "mode": mode, "heads": chosen}
+        yield labels
 
 
 def attend_substituted(

@@ -51,6 +51,8 @@ class Decoder:
         dtype: torch.dtype | None = None,
     ):
         self.family = family_of(model.config)
+        if model.config.get_text_config()._attn_implementation == IMPLEMENTATION:
+            raise AttnfieldError("this model is under substitute: leave that block first")
         self.device, self.dtype = device or model.device, dtype or model.dtype
         self.precision = torch.promote_types(self.dtype, torch.float32)
         self.shell = _private_copy(model, self.device, self.dtype)
@@ -100,7 +102,7 @@ class Decoder:
         if self.shell.get_output_embeddings() is None:
             raise AttnfieldError("this needs the language-model head: use AutoModelForCausalLM")
         tokens = torch.full((len(residual), 1), self._start_token, device=self.device)
-        self.taps[-1].replacement = residual[:, None]
+        self.taps[-1].replacement = residual[:, None].to(self.dtype)
         try:
             return self.shell(input_ids=tokens, use_cache=False).logits[:, 0].to(self.precision)
         finally:
@@ -180,8 +182,8 @@ def _private_copy(
 ) -> PreTrainedModel:
     shared: dict[int, Any] = {id(buffer): buffer.to(device) for buffer in model.buffers()}
     for parameter in model.parameters():
-        if parameter.is_meta:
-            raise AttnfieldError("models with offloaded weights are not supported")
+        if parameter.is_meta or parameter.device != model.device:
+            raise AttnfieldError("the model's weights must all be on one device, not offloaded")
         shared[id(parameter)] = nn.Parameter(parameter.detach().to(device, dtype), False)
     shell = copy.deepcopy(model, shared).eval()
     for config in (shell.config, shell.config.get_text_config()):

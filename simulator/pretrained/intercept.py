@@ -24,8 +24,6 @@ Plan = Callable[[Tensor, Tensor], Callable[[int, Attention], Tensor]]
 def intercepting(model: PreTrainedModel, start_token: int, plan: Plan) -> Iterator[None]:
     """Rows may be padded on either side: `plan` sees each moved up to begin at position 0."""
     config = model.config.get_text_config()
-    if config._attn_implementation == IMPLEMENTATION:
-        raise AttnfieldError("this model is already substituted: name all the heads in one call")
     # A multimodal wrapper hands its decoder embeddings, and only the wrapper sees the ids.
     decoder = model.get_decoder() if config is model.config else model.base_model
     names = list(inspect.signature(decoder.forward).parameters)

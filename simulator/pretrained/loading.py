@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import (
@@ -73,7 +72,7 @@ def load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerBase:
 
 
 def load_weights(
-    name: str, revision: str | None, config: PreTrainedConfig, dtype: torch.dtype
+    name: str, revision: str | None, config: PreTrainedConfig, dtype: torch.dtype | str
 ) -> PreTrainedModel:
     with _explained("weights", name, revision):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -96,12 +95,3 @@ def hub_commit(name: str, revision: str | None) -> str | None:
         return None
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else None
-
-
-def weights_fingerprint(model: PreTrainedModel) -> str:
-    """A hash of the decoder's weights, rounded to bfloat16 so that `dtype` does not change it."""
-    digest = xxhash.xxh3_128()
-    for parameter in model.get_decoder().parameters():
-        for chunk in parameter.detach().flatten().split(1 << 21):
-            digest.update(chunk.bfloat16().view(torch.int16).cpu().numpy().data)
-    return digest.hexdigest()

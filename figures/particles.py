@@ -1,4 +1,4 @@
-"""Closed forms against simulation, and tokens as interacting particles."""
+"""Tokens as interacting particles."""
 
 import numpy as np
 import pandas as pd
@@ -16,66 +16,9 @@ from attnfield.figures.style import (
     VERMILION,
     add_legend,
     finite,
-    look,
     require_columns,
     styled_axes,
 )
-
-
-def _draw_measured(ax: Axes, frame: pd.DataFrame, x: str) -> None:
-    measured, error = finite(frame["measured"]), np.abs(finite(frame["standard_error"]))
-    limit = 100 * np.fmax.reduce(np.abs(finite(frame["predicted"])), initial=1)
-    shown = np.abs(measured) <= limit
-    ax.errorbar(
-        finite(frame[x]),
-        np.where(shown, measured, np.nan),
-        np.minimum(error, limit),
-        fmt="o",
-        color=look("measured").color,
-        markersize=3.5 if len(frame) < 50 else 2.5,
-        elinewidth=0.8,
-        label="simulation ± 1 standard error" + ("" if shown.all() else " (some off scale)"),
-        zorder=3,
-    )
-    add_legend(ax)
-
-
-def plot_agreement(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Measured against predicted. Columns: predicted, measured, standard_error."""
-    require_columns(frame, "predicted", "measured", "standard_error")
-    ax = styled_axes(ax, "Predicted", "Measured")
-    predicted = finite(frame["predicted"])
-    ends = [np.fmin.reduce(predicted), np.fmax.reduce(predicted)]
-    ax.plot(ends, ends, color=look("predicted").color, linewidth=1.5, label="exact agreement")
-    _draw_measured(ax, frame, "predicted")
-    return ax
-
-
-def plot_curve(
-    frame: pd.DataFrame,
-    ax: Axes | None = None,
-    *,
-    x: str,
-    xlabel: str,
-    ylabel: str,
-    log: bool = False,
-) -> Axes:
-    """Theory as a line and simulation as points; `log` makes both axes logarithmic.
-
-    Columns: `x`, predicted, measured, standard_error.
-    """
-    require_columns(frame, x, "predicted", "measured", "standard_error")
-    ax = styled_axes(ax, xlabel, ylabel)
-    frame = frame.sort_values(x)
-    color = look("predicted").color
-    ax.plot(
-        finite(frame[x]), finite(frame["predicted"]), color=color, linewidth=1.5, label="theory"
-    )
-    _draw_measured(ax, frame, x)
-    if log:
-        ax.set_xscale("log", nonpositive="mask")
-        ax.set_yscale("log")
-    return ax
 
 
 def plot_trajectories(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
