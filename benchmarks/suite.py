@@ -187,7 +187,7 @@ def command_cases(name, pairing, corpus, tokens, folder):
     }
 
 
-def model_rows(name, corpus, repeats, only, folder):
+def model_rows(name, corpus, repeats, large_repeats, only, folder):
     subject, rows, label = open_subject(name, device="cpu"), {}, Path(name).name
     commands = not only or "attnfield" in only
     load = seconds_of(partial(process, "-c", LOAD, name), repeats) if commands else 0
@@ -202,7 +202,9 @@ def model_rows(name, corpus, repeats, only, folder):
         pairing, cases = python_cases(subject, corpus, tokens)
         for work, (against, target, run, floor, scale) in cases.items():
             if not only or any(word in work for word in only):
-                times = alternate({"ours": run, "floor": floor}, repeats)
+                times = alternate(
+                    {"ours": run, "floor": floor}, repeats if tokens == SIZES[0] else large_repeats
+                )
                 record(work, against, target, median(times["ours"]), scale * median(times["floor"]))
         for work, (arguments, call) in (
             command_cases(name, pairing, corpus, tokens, folder).items() if commands else ()
@@ -242,6 +244,7 @@ def main():
     parser.add_argument("--model", action="append")
     parser.add_argument("--only", action="append", help="rows whose name holds this")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--large-repeats", type=int, default=1)
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -253,7 +256,9 @@ def main():
                 "\n".join(map(sotu.raw, sotu.fileids()[-20:])), encoding="utf-8"
             )
         for model in options.model or MODELS:
-            rows += model_rows(model, options.corpus, options.repeats, options.only, folder)
+            rows += model_rows(
+                model, options.corpus, options.repeats, options.large_repeats, options.only, folder
+            )
         if not options.only:
             rows += other_rows(options.repeats, folder)
     print(

@@ -54,8 +54,11 @@ class AttentionSums(NamedTuple):
     def of_heads(self, heads: slice) -> "AttentionSums":
         return AttentionSums(*(table[heads] for table in self))
 
-    def passing(self, tiles: Iterable[Tile], labels: Labels) -> Iterator[Tile]:
-        """Add each tile while it is in cache, and pass it on."""
+    def passing(self, tiles: Iterable[Tile], labels: Labels, by_key: bool = True) -> Iterator[Tile]:
+        """Add each tile while it is in cache, and pass it on.
+
+        Without `by_key`, `offset` and `received` may be left out.
+        """
         if not backend.uses_numba(self.pair.device):
             for tile in tiles:
                 _add_with_torch(self.of_heads(tile.span.heads), tile, labels)
@@ -66,15 +69,17 @@ class AttentionSums(NamedTuple):
         for tile in tiles:
             heads, windows, queries, _ = tile.span
             where = queries.start, rows[windows], classes[windows], labels.has_start, labels.causal
-            _add_with_numba(tile.weights.numpy(), *where, *(table[heads] for table in tables))
+            _add_with_numba(
+                tile.weights.numpy(), *where, by_key, *(table[heads] for table in tables)
+            )
             yield tile
 
     def record(self, labels: Labels, attention: Attention) -> Tensor:
         """An `Attend` that adds the layer's attention and leaves its output as it is."""
         return mix(self.passing(attention.tiles(), labels), attention.values, len(self.pair))
 
-    def add(self, tiles: Iterable[Tile], labels: Labels) -> None:
-        for _ in self.passing(tiles, labels):
+    def add(self, tiles: Iterable[Tile], labels: Labels, by_key: bool = True) -> None:
+        for _ in self.passing(tiles, labels, by_key):
             pass
 
 
@@ -107,6 +112,7 @@ def _add_with_numba(
     classes: np.ndarray,
     has_start: bool,
     causal: bool,
+    by_key_too: bool,
     pair: np.ndarray,
     offset: np.ndarray,
     received: np.ndarray,
@@ -135,7 +141,7 @@ def _add_with_numba(
                     # Unsigned indices spare the checks for negative ones.
                     for j in range(np.uint64(low), np.uint64(high)):
                         by_class[key_classes[j]] += row[j]
-                    for j in range(np.uint64(low), np.uint64(high)):
+                    for j in range(np.uint64(low), np.uint64(high if by_key_too else low)):
                         by_key[j] += row[j]
                         shifted[j] += row[j]
             for j in range(keys):

@@ -15,8 +15,8 @@ CHEAP_WEIGHTS = 3e7
 """Attention weights in a corpus up to which a fit iterates to convergence unasked."""
 _TABLE_CHUNK = 1 << 21
 
-Implied = Callable[[ContextKernel], AttentionSums]
-"""The sums, by class, that a kernel's Â gives on the fitted windows."""
+Implied = Callable[[ContextKernel, bool], AttentionSums]
+"""The sums, by class, that a kernel's Â gives on the fitted windows; by offset if asked."""
 
 
 def fit_max_entropy(
@@ -55,18 +55,18 @@ def _scale(
     by_position = ratio(measured.start_by_position, counts.start_by_position.to(like))
     own = ratio(measured.own, counts.own.to(like))
 
-    def expected() -> AttentionSums:
-        sums = implied(ContextKernel(pair, offset, own, start, by_position))
+    def expected(by_offset: bool) -> AttentionSums:
+        sums = implied(ContextKernel(pair, offset, own, start, by_position), by_offset)
         return AttentionSums(*(table.to(like) for table in sums))
 
     for remaining in reversed(range(rounds)):
-        sums = expected()
+        sums = expected(by_offset=False)
         exposure = sums.pair if pair.shape[1] == 1 else ratio(sums.pair, pair)
         pair = _pair_weights(measured.pair, exposure, shrinkage, pair)
         own = _class_weights(measured.own, ratio(sums.own, own), shrinkage, own)
         start = _class_weights(measured.start, ratio(sums.start, start), shrinkage, start)
         if remaining:
-            sums = expected()
+            sums = expected(by_offset=True)
             offset = offset * ratio(measured.offset, sums.offset)
             by_position = by_position * ratio(measured.start_by_position, sums.start_by_position)
     return ContextKernel(pair, offset, own, start, by_position)

@@ -67,12 +67,10 @@ class CorpusSums:
     def _record(self, layer: int, labels: Labels, groups: Groups, attention: Attention) -> Tensor:
         self.values[layer].add(attention.values.permute(1, 2, 0, 3), groups)
         outputs = self.attention[layer].record(labels, attention)
-        by_position = outputs.permute(1, 2, 0, 3).flatten(2)[:, int(labels.has_start) :]
-        self.outputs[layer] += (
-            (torch.ones_like(by_position[:, None, :, 0]) @ by_position)
-            .sum(0)
-            .view(self.outputs.shape[1:])
-        )
+        by_position = outputs.permute(1, 2, 0, 3)
+        self.outputs[layer] += by_position.flatten(0, 1).sum(0)
+        if labels.has_start:
+            self.outputs[layer] -= by_position[:, 0].sum(0)
         return outputs
 
     def _means(self) -> list[Tensor]:

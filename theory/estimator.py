@@ -170,12 +170,12 @@ def _layer_field(
     measured = sums.attention.pop(layer)
     counts = sums.flat[shape.sliding_windows[layer] or 0].of_heads(controls.COUNTS)
 
-    def implied(kernel: ContextKernel) -> AttentionSums:
+    def implied(kernel: ContextKernel, by_offset: bool) -> AttentionSums:
         classes = types.class_count
         expected = AttentionSums.zeros(len(kernel.pair), classes, classes, sums.context, device)
         for tokens in batches(shard.of(windows), 1 << 17):
             labels = types.labels(tokens.to(device), shape.causal)
-            expected.add(kernel.tiles(labels), labels._replace(rows=labels.classes))
+            expected.add(kernel.tiles(labels), labels._replace(rows=labels.classes), by_offset)
         for table in expected:
             shard.add_up(table)
         return expected
