@@ -1,6 +1,7 @@
-"""Peak memory of a fit in which every type occurs: python -m benchmarks.memory [TOKENS...]
+"""Peak memory of a fit in which every type occurs: python -m benchmarks.memory MODEL TOKENS...
 
-Each size runs in a new process, with checkpoints and the saving of the field included.
+Each size runs in a new process, with as many classes as any corpus gets by default. Writing
+checkpoints and the field is included.
 """
 
 import resource
@@ -11,28 +12,33 @@ from pathlib import Path
 
 import numpy as np
 
-MODEL, VOCABULARY, CONTEXT = "openai-community/gpt2", 50257, 256
+import attnfield as af
+from attnfield import checkpoint
+from attnfield.subject import open_subject
+from attnfield.theory.classes import DEFAULT_TABLE_BUDGET, default_class_count
+
+CONTEXT = 256
 
 
-def fit(tokens):
-    import attnfield as af
-
-    count = tokens // (CONTEXT - 1)
-    zipf = (np.random.default_rng(0).zipf(1.1, count * (CONTEXT - 1)) - 1) % VOCABULARY
-    zipf[:VOCABULARY] = np.arange(VOCABULARY)
-    windows = np.insert(zipf.reshape(count, -1), 0, VOCABULARY - 1, axis=1)
-    with tempfile.TemporaryDirectory() as folder, af.show_progress():
-        field = af.fit(MODEL, windows, device="cpu", out=Path(folder, "field"))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+def fit(name, tokens):
+    subject, count = open_subject(name, device="cpu"), tokens // (CONTEXT - 1)
+    heads = subject.config.num_hidden_layers * subject.config.num_attention_heads
+    classes = default_class_count(10**12, heads, DEFAULT_TABLE_BUDGET)
+    zipf = (np.random.default_rng(0).zipf(1.1, count * (CONTEXT - 1)) - 1) % subject.vocabulary
+    zipf[: subject.vocabulary] = np.arange(subject.vocabulary)
+    windows = np.insert(zipf.reshape(count, -1), 0, 0, axis=1)
+    checkpoint.BYTES_PER_SECOND *= 10  # So that even a short fit writes one.
+    with tempfile.TemporaryDirectory() as folder:
+        field = af.fit(subject, windows, classes=classes, out=Path(folder, "field"))
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     print(f"{tokens:,} tokens, {field.meta['types']:,} types: {peak / 1e9:.2f} GB at the peak")
 
 
 if __name__ == "__main__":
-    sizes = sys.argv[1:] or ["100000", "1000000"]
+    model, *sizes = sys.argv[1:]
     if len(sizes) == 1:
-        fit(int(sizes[0]))
+        fit(model, int(sizes[0]))
     else:
         for size in sizes:
-            subprocess.run([sys.executable, "-m", "benchmarks.memory", size], check=True)
+            subprocess.run([sys.executable, "-m", "benchmarks.memory", model, size], check=True)
