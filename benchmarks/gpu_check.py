@@ -104,7 +104,9 @@ def benchmark(family, settings, device, count, length):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    device = parser.parse_args().device
+    parser.add_argument("--no-timing", action="store_true")
+    options = parser.parse_args()
+    device = options.device
     if device != "cpu" and not torch.cuda.is_available():
         sys.exit("gpu-check needs a CUDA device, and torch finds none")
     passed = agrees(device)
@@ -114,7 +116,7 @@ def main():
         else [("gpt2", {}, 512, 1024), ("llama", LLAMA_1B, 256, 1024)]
     )
     with torch_only() if device == "cpu" else nullcontext():
-        for family, settings, count, length in shapes:
+        for family, settings, count, length in [] if options.no_timing else shapes:
             benchmark(family, settings, device, count, length)
     sys.exit(not passed)
 

@@ -59,8 +59,8 @@ def lost_self_attention(patch):
 
 
 def keys_filed_one_late(patch):
-    def shifted(sums, tiles, labels):
-        return sums, tiles, labels._replace(classes=labels.classes.roll(1, 1))
+    def shifted(sums, tiles, labels, *options):
+        return sums, tiles, labels._replace(classes=labels.classes.roll(1, 1)), *options
 
     change_arguments(patch, AttentionSums, "passing", shifted)
 
