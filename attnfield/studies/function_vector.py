@@ -93,6 +93,7 @@ def function_vector(
         "random-heads": lambda: at_random(pairing, chains, seed),
     }
     vectors = {}
+    by_deviation(pairing, chains[:1])  # Loading compiled code and the field is no method's time.
     for name in track(methods, "Function vectors"):
         ranking, seconds = _timed(rankers[name], decoder)
         vectors[name] = chosen = _choose(decoder, ranking, bare_validation)
