@@ -57,6 +57,11 @@ class Text:
         rest, taken = (Text(self.name, part, self.context, self.start_token) for part in parts)
         return rest, taken
 
+    def halves(self, least_windows: int, purpose: str, seed: int) -> tuple["Text", "Text"]:
+        """Two texts of about equal length, from different documents."""
+        self.require_windows(least_windows, purpose)
+        return self.split(self.window_count // 2, seed)
+
 
 def is_token_array(corpus: Any) -> bool:
     if isinstance(corpus, np.ndarray):

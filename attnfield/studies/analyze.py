@@ -94,7 +94,7 @@ def analyze(
     """
     corpus, subject = checked(corpus), open_subject(model, tokenizer, revision, device, dtype)
     text = read_text(corpus, subject, context, max_tokens and 2 * max_tokens, seed)
-    text.require_windows(4, "an analysis")
+    fitted, held_out = text.halves(4, "an analysis", seed)
     report = None if out is None else Path(out, "report.html")
     if report is not None:
         require_writable(report, overwrite=True)
@@ -102,7 +102,6 @@ def analyze(
     if not check.passed:
         raise AttnfieldError(f"the estimator failed on a planted model ({check}): run validate")
 
-    fitted, held_out = text.split(text.window_count // 2, seed)
     field = fit(subject, fitted, classes=classes, seed=seed, out=field_path, overwrite=overwrite)
     pairing = pair(field)
     scores = rollout(pairing, held_out, contexts=fitted, seed=seed)

@@ -175,8 +175,7 @@ class GalleryResults:
         text = read_text(
             self.corpus, subject, self.context, self.max_tokens and 2 * self.max_tokens, self.seed
         )
-        text.require_windows(4, "a figure")
-        fitted, held_out = text.split(text.window_count // 2, self.seed)
+        fitted, held_out = text.halves(4, "a figure", self.seed)
         found = af.fit(subject, fitted, seed=self.seed), fitted, held_out
         if model == self.models[0]:
             self._fitted[model] = found

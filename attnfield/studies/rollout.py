@@ -132,8 +132,7 @@ def _texts(
             corpus, max_tokens, seed, context
         )
     text = pairing.read(corpus, max_tokens and 2 * max_tokens, seed, context)
-    text.require_windows(2, "a rollout")
-    return text.split(text.window_count // 2, seed)
+    return text.halves(2, "a rollout", seed)
 
 
 def _scored_rows(pairing: Pairing, scored: Windows, contexts: Windows) -> Tensor:
