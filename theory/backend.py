@@ -43,3 +43,8 @@ def zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(shape, dtype=str(dtype).removeprefix("torch.")))
+
+
+# glibc hands freed memory back, and faults it in again at every block, once it exceeds twice the
+# largest allocation that it has unmapped. It counts those up to 32 MiB, so show it one such.
+np.empty((32 << 20) - 8192, dtype=np.uint8)

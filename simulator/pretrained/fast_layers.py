@@ -1,15 +1,20 @@
 """Faster equivalents of a decoder's linear layers and activations, for a private copy of it."""
 
+import math
+
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear as default_linear
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from attnfield.simulator.pretrained.families import Family
+from attnfield.simulator.pretrained.fast_gelu import gelu_tanh
 
 _PACK_AFTER_ROWS = 2048
 """Repacking a weight pays for itself after about this many rows."""
+_AVX2_ROWS = 256
 
 _GELU_TANH = ("gelu", "tanh")
 _FUSED = {
@@ -29,17 +34,18 @@ def weight_of(linear: nn.Module) -> Tensor:
 
 
 class OneDnnLinear:
-    """A linear layer's `forward` through oneDNN, by the operators that torch.compile emits.
+    """A linear layer's `forward` through oneDNN, by the operators that torch.compile emits."""
 
-    Torch's default float32 product goes through MKL, which runs at half speed on AMD.
-    """
-
-    def __init__(self, linear: nn.Module, may_pack: bool):
+    def __init__(self, linear: nn.Module, row_limit: float, may_pack: bool):
         self.weight, self.bias = weight_of(linear).detach(), linear.bias
-        self.may_pack, self.rows, self.activation = may_pack, 0, ("none", "")
+        self.row_limit, self.may_pack = row_limit, may_pack
+        self.rows, self.activation = 0, ("none", "")
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        self.rows += inputs.numel() // inputs.shape[-1]
+        rows = inputs.numel() // inputs.shape[-1]
+        if rows >= self.row_limit:
+            return default_linear(inputs, self.weight, self.bias)
+        self.rows += rows
         if self.may_pack and self.rows >= _PACK_AFTER_ROWS:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, _PACK_AFTER_ROWS)
             self.may_pack = False
@@ -48,27 +54,33 @@ class OneDnnLinear:
         return linear(inputs, self.weight, self.bias, name, [], algorithm)
 
 
-def _onednn_is_faster(like: Tensor) -> bool:
-    if like.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if like.dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return like.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+def _onednn_row_limit(dtype: torch.dtype) -> float:
+    """Below this many rows, oneDNN is faster than torch's default product.
+
+    That is MKL, which leaves AVX-512 unused on AMD. With only AVX2, MKL wins on all but a few rows.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return 0
+    if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return math.inf
+    limits = {"AVX512": math.inf, "AVX2": _AVX2_ROWS} if dtype == torch.float32 else {}
+    return limits.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
 def accelerate(model: nn.Module, blocks: list[nn.Module], family: Family) -> None:
     """Replace `forward` on the modules of `model`, whose hooks then still run."""
-    for module in model.modules():
-        if type(module) is activations.NewGELUActivation:  # Eight passes over memory, or one.
-            module.forward = nn.GELU("tanh").forward  # type: ignore[method-assign]
-    if not _onednn_is_faster(next(model.parameters())):
-        return
+    like = next(model.parameters())
+    row_limit = _onednn_row_limit(like.dtype) if like.is_cpu else 0
+    always = row_limit == math.inf
     size = sum(parameter.nbytes for parameter in model.parameters())
-    may_pack = size < psutil.virtual_memory().total / 8
+    may_pack = always and size < psutil.virtual_memory().total / 8
+    gelu = gelu_tanh if like.is_cpu and like.dtype == torch.float32 else nn.GELU("tanh").forward
     for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D):
-            module.forward = OneDnnLinear(module, may_pack)
-    for block in blocks if family.activated else ():
+        if _FUSED.get(type(module)) == _GELU_TANH:
+            module.forward = gelu
+        elif row_limit and type(module) in (nn.Linear, Conv1D):
+            module.forward = OneDnnLinear(module, row_limit, may_pack)
+    for block in blocks if always and family.activated else ():
         linear, activation = map(block.get_submodule, family.activated or ())
         watched = (
             linear._forward_hooks or activation._forward_pre_hooks or activation._forward_hooks
