@@ -41,7 +41,7 @@ def test_each_weight_is_filed_once():
         "start_by_position": [0, 0.6, 0.1, 0.4],
     }
     for name, table in expected.items():
-        assert_close(getattr(sums, name)[0].float(), torch.tensor(table))
+        assert_close(getattr(sums, name).squeeze().float(), torch.tensor(table))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -1,16 +1,15 @@
 """The one accumulator. Tiles from a transformer, the simulator or Â all end here."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
 
 from attnfield.theory import backend
+from attnfield.theory.attention_scatter import add_tile
 from attnfield.theory.model import Attention
-from attnfield.theory.simd import prefetch
 from attnfield.theory.tiles import Tile, mix
 
 
@@ -32,7 +31,10 @@ class AttentionSums(NamedTuple):
     """
 
     pair: Tensor
-    """[H, C, C], on ordinary keys, by the classes of query and key."""
+    """[C, C, H], on ordinary keys, by the classes of query and key.
+
+    Heads are innermost so that a pair of positions touches one short run of memory.
+    """
     offset: Tensor
     """[H, 2T - 1], on ordinary keys, at index j - i + T - 1."""
     received: Tensor
@@ -48,11 +50,24 @@ class AttentionSums(NamedTuple):
     def zeros(
         cls, heads: int, rows: int, classes: int, context: int, device: torch.device
     ) -> "AttentionSums":
-        shapes = [(classes, classes), (2 * context - 1,), (rows,), (rows,), (rows,), (context,)]
-        return cls(*(backend.zeros(heads, *s, dtype=torch.float64, device=device) for s in shapes))
+        shapes = [(heads, size) for size in (2 * context - 1, rows, rows, rows, context)]
+        zeros = partial(backend.zeros, dtype=torch.float64, device=device)
+        return cls(zeros(classes, classes, heads), *(zeros(*shape) for shape in shapes))
+
+    @property
+    def heads(self) -> int:
+        return len(self.own)
+
+    def pair_by_head(self, dtype: torch.dtype) -> Tensor:
+        """`pair` as a new table, [H, C, C]."""
+        classes, device = len(self.pair), self.pair.device
+        table = backend.zeros(self.heads, classes, classes, dtype=dtype, device=device)
+        for rows in backend.cache_sized(classes, self.pair[0].nbytes, device):
+            table[:, rows] = self.pair[rows].permute(2, 0, 1)
+        return table
 
     def of_heads(self, heads: slice) -> "AttentionSums":
-        return AttentionSums(*(table[heads] for table in self))
+        return AttentionSums(self.pair[..., heads], *(table[heads] for table in self[1:]))
 
     def passing(self, tiles: Iterable[Tile], labels: Labels, by_key: bool = True) -> Iterator[Tile]:
         """Add each tile while it is in cache, and pass it on.
@@ -65,18 +80,17 @@ class AttentionSums(NamedTuple):
                 yield tile
             return
         tables = [table.numpy() for table in self]
-        rows, classes = labels.rows.numpy(), labels.classes.numpy().astype(np.uint32)
+        rows, classes = labels.rows.numpy(), labels.classes.contiguous().numpy()
+        mask, threads = (labels.has_start, labels.causal), backend.threads()
         for tile in tiles:
             heads, windows, queries, _ = tile.span
-            where = queries.start, rows[windows], classes[windows], labels.has_start, labels.causal
-            _add_with_numba(
-                tile.weights.numpy(), *where, by_key, *(table[heads] for table in tables)
-            )
+            where = heads.start, queries.start, rows[windows], classes[windows], *mask
+            add_tile(tile.weights.numpy(), *where, by_key, threads, *tables)
             yield tile
 
     def record(self, labels: Labels, attention: Attention) -> Tensor:
         """An `Attend` that adds the layer's attention and leaves its output as it is."""
-        return mix(self.passing(attention.tiles(), labels), attention.values, len(self.pair))
+        return mix(self.passing(attention.tiles(), labels), attention.values, self.heads)
 
     def add(self, tiles: Iterable[Tile], labels: Labels, by_key: bool = True) -> None:
         for _ in self.passing(tiles, labels, by_key):
@@ -97,55 +111,8 @@ def _add_with_torch(sums: AttentionSums, tile: Tile, labels: Labels) -> None:
         sums.start_by_position[:, span.queries] += start.sum(1)
         start.zero_()
 
-    pairs = classes[:, span.queries, None] * sums.pair.shape[-1] + classes[:, None, : span.keys]
+    pairs = classes[:, span.queries, None] * len(sums.pair) + classes[:, None, : span.keys]
     offsets = sums.offset.shape[1] // 2 - span.lags(weights.device)
-    sums.pair.flatten(1).index_add_(1, pairs.flatten(), weights.flatten(1))
+    sums.pair.view(-1, sums.heads).index_add_(0, pairs.flatten(), weights.flatten(1).T)
     sums.offset.index_add_(1, offsets.flatten(), weights.sum(1).flatten(1))
     sums.received.index_add_(1, rows[:, : span.keys].flatten(), weights.sum(2).flatten(1))
-
-
-@numba.njit(parallel=True, cache=True)
-def _add_with_numba(
-    weights: np.ndarray,
-    first_query: int,
-    rows: np.ndarray,
-    classes: np.ndarray,
-    has_start: bool,
-    causal: bool,
-    by_key_too: bool,
-    pair: np.ndarray,
-    offset: np.ndarray,
-    received: np.ndarray,
-    own: np.ndarray,
-    start: np.ndarray,
-    start_by_position: np.ndarray,
-) -> None:
-    heads, windows, queries, keys = weights.shape
-    zero_offset = offset.shape[1] // 2
-    first_key = 1 if has_start else 0
-    for h in numba.prange(heads):  # A head's tables belong to one thread, so nothing races.
-        # Sums of no more terms than a tile has rows, so the tile's own precision will do.
-        by_key, by_offset = np.empty(keys, weights.dtype), np.empty(keys + queries, weights.dtype)
-        for b in range(windows):
-            key_classes = classes[b]
-            by_key[:], by_offset[:] = 0, 0
-            for q in range(queries):
-                i, row = first_query + q, weights[h, b, q]
-                own[h, rows[b, i]] += row[i]
-                if has_start and i > 0:
-                    start[h, rows[b, i]] += row[0]
-                    start_by_position[h, i] += row[0]
-                prefetch(pair[h, key_classes[min(i + 1, keys - 1)]])
-                by_class, shifted = pair[h, key_classes[i]], by_offset[queries - 1 - q :]
-                for low, high in ((first_key, i), (i + 1, 0 if causal else keys)):
-                    # Unsigned indices spare the checks for negative ones.
-                    for j in range(np.uint64(low), np.uint64(high)):
-                        by_class[key_classes[j]] += row[j]
-                    for j in range(np.uint64(low), np.uint64(high if by_key_too else low)):
-                        by_key[j] += row[j]
-                        shifted[j] += row[j]
-            for j in range(keys):
-                received[h, rows[b, j]] += by_key[j]
-            farthest = offset[h, zero_offset - (first_query + queries - 1) :]
-            for j in range(keys + queries - 1):
-                farthest[j] += by_offset[j]

@@ -12,6 +12,8 @@ from torch import Tensor
 # Sums may be reordered, which lets them vectorise. Infinities and NaNs keep their meaning.
 FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
 
+_CACHE_BYTES = 1 << 21
+
 _torch_only = ContextVar("torch_only", default=False)
 
 
@@ -36,6 +38,12 @@ def threads() -> int:
     if torch.get_num_threads() != count:  # Starting Numba's pool resets the shared OpenMP one.
         torch.set_num_threads(count)
     return count
+
+
+def cache_sized(count: int, item_bytes: int, device: torch.device) -> Iterator[slice]:
+    """Runs of items that stay in a CPU's cache over several passes. A GPU takes all at once."""
+    step = max(1, _CACHE_BYTES // item_bytes) if device.type == "cpu" else count
+    return (slice(first, first + step) for first in range(0, count, step))
 
 
 def zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

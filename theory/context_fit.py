@@ -13,7 +13,6 @@ from attnfield.theory.corpus_kernel import ratio
 CONVERGED_ROUNDS = 60
 CHEAP_WEIGHTS = 3e7
 """Attention weights in a corpus up to which a fit iterates to convergence unasked."""
-_TABLE_CHUNK = 1 << 21
 
 Implied = Callable[[ContextKernel, bool], AttentionSums]
 """The sums, by class, that a kernel's Â gives on the fitted windows; by offset if asked."""
@@ -31,44 +30,21 @@ def fit_max_entropy(
 
     Both sums are by class. `counts` has one head, which gives 1 to every visible key.
     """
-    heads, classes, _ = measured.pair.shape
-    device = measured.pair.device
-    step = heads
-    if backend.uses_numba(device):  # Heads are independent, and a few tables fit in cache.
-        step = max(backend.threads(), _TABLE_CHUNK // classes**2)
-    pair = backend.zeros(heads, classes, classes, dtype=dtype, device=device)
-    others = []
-    for first in range(0, heads, step):
-        some = slice(first, first + step)
-        target = AttentionSums(*(table.to(dtype) for table in measured.of_heads(some)))
-        pair[some], *rest = vars(_scale(target, counts, implied, rounds, shrinkage)).values()
-        others.append(rest)
-    return ContextKernel(pair, *(torch.cat(parts) for parts in zip(*others, strict=True)))
-
-
-def _scale(
-    measured: AttentionSums, counts: AttentionSums, implied: Implied, rounds: int, shrinkage: float
-) -> ContextKernel:
-    like = measured.pair
-    pair, start = like.new_ones(len(like), 1, 1), torch.ones_like(measured.start)
-    offset = ratio(measured.offset, counts.offset.to(like))
-    by_position = ratio(measured.start_by_position, counts.start_by_position.to(like))
-    own = ratio(measured.own, counts.own.to(like))
-
-    def expected(by_offset: bool) -> AttentionSums:
-        sums = implied(ContextKernel(pair, offset, own, start, by_position), by_offset)
-        return AttentionSums(*(table.to(like) for table in sums))
+    mass = measured.pair_by_head(dtype)
+    pair, start = mass.new_ones(len(mass), 1, 1), mass.new_ones(measured.start.shape)
+    offset = ratio(measured.offset, counts.offset).to(dtype)
+    by_position = ratio(measured.start_by_position, counts.start_by_position).to(dtype)
+    own = ratio(measured.own, counts.own).to(dtype)
 
     for remaining in reversed(range(rounds)):
-        sums = expected(by_offset=False)
-        exposure = sums.pair if pair.shape[1] == 1 else ratio(sums.pair, pair)
-        pair = _pair_weights(measured.pair, exposure, shrinkage, pair)
-        own = _class_weights(measured.own, ratio(sums.own, own), shrinkage, own)
-        start = _class_weights(measured.start, ratio(sums.start, start), shrinkage, start)
+        sums = implied(ContextKernel(pair, offset, own, start, by_position), False)
+        pair = _pair_weights(mass, sums.pair_by_head(dtype), shrinkage, pair)
+        own = _class_weights(measured.own, ratio(sums.own, own), shrinkage, own).to(dtype)
+        start = _class_weights(measured.start, ratio(sums.start, start), shrinkage, start).to(dtype)
         if remaining:
-            sums = expected(by_offset=True)
-            offset = offset * ratio(measured.offset, sums.offset)
-            by_position = by_position * ratio(measured.start_by_position, sums.start_by_position)
+            sums = implied(ContextKernel(pair, offset, own, start, by_position), True)
+            offset *= ratio(measured.offset, sums.offset)
+            by_position *= ratio(measured.start_by_position, sums.start_by_position)
     return ContextKernel(pair, offset, own, start, by_position)
 
 
@@ -76,12 +52,10 @@ def fit_pair_mean(
     measured: AttentionSums, counts: AttentionSums, dtype: torch.dtype
 ) -> ContextKernel:
     """Â ∝ the mean attention between two classes, whatever their distance."""
-    heads, one = len(measured.pair), measured.pair.new_ones(())
-    pair = torch.empty_like(measured.pair, dtype=dtype)
-    for head, mass in enumerate(measured.pair.split(1)):
-        pair[head] = _pair_weights(mass, counts.pair, 0.0, one)[0]
+    heads, one = measured.heads, measured.pair.new_ones(())
+    pairs = counts.pair_by_head(dtype).repeat(heads, 1, 1)
     return ContextKernel(
-        pair,
+        _pair_weights(measured.pair_by_head(dtype), pairs, 0.0, pairs.new_ones(heads, 1, 1)),
         (counts.offset > 0).to(dtype).repeat(heads, 1),
         _class_weights(measured.own, counts.own, 0.0, one).to(dtype),
         _class_weights(measured.start, counts.start, 0.0, one).to(dtype),
@@ -89,11 +63,18 @@ def fit_pair_mean(
     )
 
 
-def _pair_weights(mass: Tensor, exposure: Tensor, shrinkage: float, previous: Tensor) -> Tensor:
-    """M / X, [H, C, C], drawn towards a product r[a]·c[b] that matches the margins."""
-    by_query = ratio(mass.sum(2, keepdim=True), exposure.sum(2, keepdim=True), 1.0)
-    by_key = ratio(mass.sum(1, keepdim=True), by_query.mT @ exposure, 1.0)
-    return _shrunk(mass, exposure, by_query * by_key, shrinkage, previous)
+def _pair_weights(masses: Tensor, implied: Tensor, shrinkage: float, previous: Tensor) -> Tensor:
+    """M / X, [H, C, C], drawn towards a product r[a]·c[b] that matches the margins.
+
+    The exposure X is `implied` over the `previous` weights. The result overwrites `implied`.
+    """
+    for heads in backend.cache_sized(len(masses), masses[0].nbytes, masses.device):
+        mass, before = masses[heads], previous[heads]
+        exposure = implied[heads] if before.shape[1] == 1 else ratio(implied[heads], before)
+        by_query = ratio(mass.sum(2, keepdim=True), exposure.sum(2, keepdim=True), 1.0)
+        by_key = ratio(mass.sum(1, keepdim=True), by_query.mT @ exposure, 1.0)
+        implied[heads] = _shrunk(mass, exposure, by_query * by_key, shrinkage, before)
+    return implied
 
 
 def _class_weights(mass: Tensor, exposure: Tensor, shrinkage: float, previous: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnfield.theory import backend
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.tiles import matmul
 from attnfield.theory.type_table import TypeTable
@@ -37,7 +36,7 @@ class CorpusKernel:
         cls, sums: AttentionSums, types: TypeTable, totals: Tensor, dtype: torch.dtype
     ) -> "CorpusKernel":
         """`totals` [S] is the whole mass that each type's queries gave out."""
-        heads, device = len(sums.pair), sums.pair.device
+        heads, device = sums.heads, sums.pair.device
 
         def per_query(mass: Tensor) -> Tensor:
             table = mass.new_zeros(len(types.class_of_row), heads)
@@ -47,10 +46,10 @@ class CorpusKernel:
         received = sums.received.T.contiguous()
         by_class = types.pool(received)
         share = ratio(received, by_class[types.class_of_row[: types.seen].to(device)])
-        table = backend.zeros(*sums.pair.shape, dtype=dtype, device=device).copy_(sums.pair)
+        table = sums.pair_by_head(dtype)
         # A class that never gave mass to an ordinary key attends as the average query does.
-        average, given = ratio(by_class, by_class.sum(0)).T, sums.pair.sum(2)
-        table /= given.to(dtype).clamp_min(torch.finfo(dtype).tiny)[..., None]
+        average, given = ratio(by_class, by_class.sum(0)).T, table.sum(2)
+        table /= given.clamp_min(torch.finfo(dtype).tiny)[..., None]
         silent_heads, silent_classes = (given < torch.finfo(dtype).tiny).nonzero().T
         table[silent_heads, silent_classes] = average[silent_heads].to(dtype)
         return cls(per_query(sums.own), per_query(sums.start), share.to(dtype), table)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
-from attnfield.theory.model import Attention, Model
+from attnfield.theory.model import Attention, Model, attention_of
 from attnfield.theory.tiles import matmul, mix
 
 
@@ -70,7 +70,10 @@ def deviations(expectation: Expectation) -> Iterator[tuple[int, Terms]]:
 
     residual = model.embed(tokens)
     for layer in range(field.depth):
-        residual = model.block(layer, residual, tokens, partial(attend, layer))
+        if layer + 1 < field.depth:
+            residual = model.block(layer, residual, tokens, partial(attend, layer))
+        else:
+            attend(layer, attention_of(model, layer, residual, tokens))
         if found:
             terms = found.pop()
             scale = model.output_scale(layer, terms.output)

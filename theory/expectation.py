@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfield.theory.mean_field import MeanField
-from attnfield.theory.model import Attention, Model
+from attnfield.theory.model import Attention, Model, attention_of
 from attnfield.theory.tiles import Tile, mix
 
 
@@ -57,7 +57,10 @@ class Expectation:
         """The unseen types' values, [U, Hv, d], rolled out as far as `layer` and no further."""
         for block in range(len(self._predicted), layer + 1):
             attend = partial(self._attend_unseen, block)
-            self._states = self.model.block(block, self._states, self._ids[:, None], attend)
+            if block + 1 < self.field.unbroken_depth:
+                self._states = self.model.block(block, self._states, self._ids[:, None], attend)
+            else:
+                attend(attention_of(self.model, block, self._states, self._ids[:, None]))
         return self._predicted[layer]
 
     def _attend_unseen(self, layer: int, attention: Attention) -> Tensor:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnfield.theory import backend, simd
+from attnfield.theory import backend
+from attnfield.theory.simd import product
 
-CPU_ROWS, CPU_WEIGHTS_PER_THREAD = 64, 1 << 18
+CPU_HEADS, CPU_ROWS, CPU_WEIGHTS_PER_THREAD = 16, 64, 1 << 18
 GPU_ROWS, GPU_WEIGHTS = 256, 1 << 26
 
 
@@ -40,15 +41,14 @@ class Tile(NamedTuple):
 def spans(
     heads: int, windows: int, length: int, causal: bool, device: torch.device
 ) -> Iterator[Span]:
-    """Cover a layer's attention. Heads change slowest, so their tables stay in cache."""
+    """Cover a layer's attention. A tile has many heads, which the accumulator adds as vectors."""
     if backend.uses_numba(device):
-        least_heads, rows = backend.threads(), CPU_ROWS
-        budget = least_heads * CPU_WEIGHTS_PER_THREAD
+        threads = backend.threads()
+        head_step, rows = max(CPU_HEADS, threads), CPU_ROWS
+        budget = threads * CPU_WEIGHTS_PER_THREAD
     else:
-        least_heads, rows, budget = heads, GPU_ROWS, GPU_WEIGHTS
-    strip = min(rows, length) * length
-    head_step = least_heads * max(1, budget // (strip * windows * least_heads))
-    window_step = max(1, budget // (strip * min(head_step, heads)))
+        head_step, rows, budget = heads, GPU_ROWS, GPU_WEIGHTS
+    window_step = max(1, budget // (min(head_step, heads) * min(rows, length) * length))
     for head_range in _cut(heads, head_step):
         for window_range in _cut(windows, window_step):
             for queries in _cut(length, rows):
@@ -77,9 +77,9 @@ class RightFactor:
             return
         backend.threads()
         source = matrices.detach().numpy()
-        pack, self.product = simd.kernels(source.dtype)
+        pack, self.product = product.kernels(source.dtype)
         *batch, depth, columns = source.shape
-        lanes = simd.panel_lanes(columns, source.itemsize)
+        lanes = product.panel_lanes(columns, source.itemsize)
         self.panels = matrices.new_empty(*batch, -(-columns // lanes), depth, lanes).numpy()
         pack(source, source.dtype.type(scale), self.panels)
 

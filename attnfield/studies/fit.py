@@ -125,7 +125,7 @@ def _describe(
 
 
 def _job(meta: dict[str, Any], types: TypeTable, windows: Windows) -> str:
-    """A hash of everything that the sums depend on."""
-    facts = [meta[key] for key in ("weights_fingerprint", "behaviour", "dtype", "architecture")]
-    facts += [meta["settings"]["layers"], digest(windows)]
+    """A hash of everything that the sums and their layout depend on."""
+    keys = "attnfield_version", "weights_fingerprint", "behaviour", "dtype", "architecture"
+    facts = [*(meta[key] for key in keys), meta["settings"]["layers"], digest(windows)]
     return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode() + types.classes.numpy().tobytes())

@@ -1,7 +1,6 @@
 """A transformers decoder behind the model protocol."""
 
 import copy
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
-from attnfield.simulator.pretrained.attention import IMPLEMENTATION, SoftmaxAttention
+from attnfield.simulator.pretrained.attention import IMPLEMENTATION
 from attnfield.simulator.pretrained.families import family_of
 from attnfield.simulator.pretrained.fast_layers import accelerate, weight_of
 from attnfield.theory.errors import AttnfieldError
-from attnfield.theory.model import Architecture, Attend, own_output
+from attnfield.theory.model import Architecture, Attend, attention_of, own_output
 
 _CPU_LOGITS, _GPU_LOGITS = 7 << 20, 1 << 28
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -147,18 +146,11 @@ class Decoder:
         vocabulary = len(self.token_embeddings())
         if not 0 <= self._start_token < vocabulary:
             raise AttnfieldError(f"start token {self._start_token} is not among the model's ids")
-        calls: list[SoftmaxAttention] = []
-
-        def attend(attention: Any) -> Tensor:
-            calls.append(attention)
-            raise _Seen
-
         tokens = torch.full((1, 1), self._start_token, device=self.device)
         residual = self.embed(tokens)
-        for layer in range(len(self.blocks)):
-            with suppress(_Seen):
-                self.block(layer, residual, tokens, attend)
-                raise AttnfieldError(f"{config.model_type} computes attention out of our reach")
+        calls: list[Any] = [
+            attention_of(self, n, residual, tokens) for n in range(len(self.blocks))
+        ]
         return Architecture(
             layers=len(calls),
             heads=len(calls[0].queries),
@@ -171,10 +163,6 @@ class Decoder:
             sliding_windows=tuple(call.sliding_window for call in calls),
             max_context=config.max_position_embeddings,
         )
-
-
-class _Seen(Exception):
-    """Ends a block early, once its attention has been looked at."""
 
 
 def _private_copy(

@@ -37,7 +37,8 @@ class OneDnnLinear:
     """A linear layer's `forward` through oneDNN, by the operators that torch.compile emits."""
 
     def __init__(self, linear: nn.Module, row_limit: float, may_pack: bool):
-        self.weight, self.bias = weight_of(linear).detach(), linear.bias
+        self.weight = weight_of(linear).detach()
+        self.bias: Tensor | None = linear.bias  # type: ignore[assignment]
         self.row_limit, self.may_pack = row_limit, may_pack
         self.rows, self.activation = 0, ("none", "")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from attnfield.simulator.fast_exp import exp
+from attnfield.simulator.fast_softmax import softmax_row
 from attnfield.theory.backend import FASTMATH
 
 _OPTIONS = {"cache": True, "fastmath": FASTMATH, "error_model": "numpy"}
@@ -106,21 +106,6 @@ def fill_tile(
                     row[j] = logit if j < seen else -np.inf
                 if has_start:
                     row[0] = on_start
-                broken += 0 if _softmax(row, seen) else 1
+                broken += 0 if softmax_row(row) else 1
             by_key[i + 1] = following
     return broken
-
-
-@numba.njit(inline="always", **_OPTIONS)
-def _softmax(row: np.ndarray, seen: int) -> bool:
-    """In place, where all but the first `seen` logits are -inf. False if it is not finite."""
-    top, total = row[0], row.dtype.type(0)
-    for j in range(seen):
-        top = max(top, row[j])
-    for j in range(len(row)):
-        row[j] = exp(row[j] - top)
-        total += row[j]
-    scale = row.dtype.type(1) / total
-    for j in range(len(row)):
-        row[j] *= scale
-    return total > 0

@@ -1,7 +1,7 @@
 """A matrix product for Numba whose running sums stay in vector registers.
 
 Attention multiplies many small matrices, on which torch's CPU BLAS reaches under half of the
-machine's rate. LLVM will not find this blocking by itself, so the inner block is given as IR.
+machine's rate.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,13 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from attnfield.theory.simd.memory import address, row_pointer
+from attnfield.theory.simd.transpose import COLUMNS, ROWS, copy_columns
+
 _HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
-# A block's sums take half of the 32 AVX-512 or 16 AVX2 registers. Small heads get a narrow one.
+# A block's sums take 16 of 32 AVX-512 or 12 of 16 AVX2 registers. Small heads get a narrow one.
 WIDE_BYTES, NARROW_BYTES = (256, 64) if _HAS_AVX512 else (64, 32)
-WIDE_ROWS, NARROW_ROWS = 4, 8
+WIDE_ROWS, NARROW_ROWS = (4 if _HAS_AVX512 else 6), 8
 
 
 def panel_lanes(columns: int, itemsize: int) -> int:
@@ -35,14 +38,13 @@ def _emit_block(
     first_lane = ir.VectorType(ir.IntType(32), lanes)(None)
     last_row = builder.sub(rows, rows.type(1))
 
-    def row_pointer(matrix: Any, row: int, element: Any) -> Any:
+    def clamped_row(matrix: Any, row: int, element: Any) -> Any:
         # Rows past the end repeat the last one, so a short block needs no code of its own.
-        address, stride = cgutils.unpack_tuple(builder, matrix)
         inside = builder.icmp_signed("<", rows.type(row), rows)
-        offset = builder.mul(builder.select(inside, rows.type(row), last_row), stride)
-        return builder.inttoptr(builder.add(address, offset), element.as_pointer())
+        index = builder.select(inside, rows.type(row), last_row)
+        return row_pointer(builder, matrix, index, element)
 
-    sources = [row_pointer(left, row, scalar) for row in range(height)]
+    sources = [clamped_row(left, row, scalar) for row in range(height)]
     sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in sources]
     lines = builder.inttoptr(panel, vector.as_pointer())
     with cgutils.for_range(builder, depth) as loop:
@@ -54,7 +56,7 @@ def _emit_block(
             term = builder.fmul(factor, line, flags=["contract"])
             builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
     for row, total in enumerate(sums):
-        builder.store(builder.load(total), row_pointer(out, row, vector), align=size)
+        builder.store(builder.load(total), clamped_row(out, row, vector), align=size)
 
 
 @intrinsic
@@ -82,27 +84,6 @@ def _block(typer: Any, panels: Any, left: Any, panel: Any, out: Any, rows: Any, 
     return types.none(panels, left, panel, out, rows, depth), generate
 
 
-@intrinsic
-def _prefetch(typer: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_writing, second_level, data = flag(1), flag(2), flag(1)
-        builder.call(
-            function, [builder.inttoptr(arguments[0], pointer), for_writing, second_level, data]
-        )
-
-    return types.none(address), generate
-
-
-@numba.njit(inline="always")
-def prefetch(row: np.ndarray) -> None:
-    """Start to bring a contiguous array into the cache."""
-    for offset in range(0, row.nbytes, 64):
-        _prefetch(_address(row) + offset)
-
-
 def _pack(matrix: np.ndarray, scale: float, panels: np.ndarray) -> None:
     """panels[h, b, p, k, c] = scale * matrix[h, b, k, p * lanes + c], zero past the last column."""
     heads, windows, depth, columns = matrix.shape
@@ -113,14 +94,21 @@ def _pack(matrix: np.ndarray, scale: float, panels: np.ndarray) -> None:
             source, target = matrix[head, window, :, p * lanes :], panels[head, window, p]
             filled = min(lanes, columns - p * lanes)
             target[:, filled:] = 0
-            if matrix.strides[3] <= matrix.strides[2]:  # Read in the order of memory.
-                for k in range(depth):
-                    for c in range(filled):
-                        target[k, c] = scale * source[k, c]
-            else:
+            along, across = source.strides
+            done = 0
+            if along == matrix.itemsize and filled % ROWS == 0:  # A transpose, as of keys.
+                done = depth - depth % COLUMNS
+                for c in range(0, filled, ROWS):
+                    for k in range(0, done, COLUMNS):
+                        reads = address(source) + c * across + k * along, across
+                        corner = address(target) + (k * lanes + c) * along
+                        copy_columns(matrix, reads, (corner, lanes * along))
+                numbers = target[:done].reshape(-1)
+                for n in range(len(numbers)):
+                    numbers[n] *= scale
+            for k in range(done, depth):
                 for c in range(filled):
-                    for k in range(depth):
-                        target[k, c] = scale * source[k, c]
+                    target[k, c] = scale * source[k, c]
 
 
 def _product(
@@ -141,23 +129,18 @@ def _product(
         packed = panels[(first_head + head) // group, first_window + window]
         spill = np.empty((height, lanes), out.dtype)
         for column in range(0, columns, lanes):
-            panel = _address(packed) + column // lanes * packed.strides[0]
+            panel = address(packed) + column // lanes * packed.strides[0]
             for row in range(0, rows, height):
                 count = min(height, rows - row)
-                reads = (_address(source) + row * source.strides[0], source.strides[0])
+                reads = (address(source) + row * source.strides[0], source.strides[0])
                 if column + lanes <= columns:
-                    corner = _address(target) + row * target.strides[0] + column * out.itemsize
+                    corner = address(target) + row * target.strides[0] + column * out.itemsize
                     _block(packed, reads, panel, (corner, target.strides[0]), count, depth)
                 else:
-                    _block(packed, reads, panel, (_address(spill), line), count, depth)
+                    _block(packed, reads, panel, (address(spill), line), count, depth)
                     for r in range(count):
                         for c in range(columns - column):
                             target[row + r, column + c] = spill[r, c]
-
-
-@numba.njit(inline="always")
-def _address(array: np.ndarray) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Inner blocks for Numba loops, given as LLVM IR because LLVM will not find them by itself."""
