@@ -1,5 +1,7 @@
 """The command line. It parses, calls the Python API and prints."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -57,6 +59,9 @@ def _global_options(
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Full collections would spend a second walking torch's modules, on import and at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="attnfield")
     except (MemoryError, RuntimeError) as error:
