@@ -7,7 +7,7 @@ the same order whatever their count.
 import numba
 import numpy as np
 
-from attnfield.theory.simd.memory import address
+from attnfield.theory.simd.addresses import address
 from attnfield.theory.simd.transpose import COLUMNS, ROWS, add_columns
 
 

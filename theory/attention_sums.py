@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnfield.theory import backend
+from attnfield.theory import backend, memory
 from attnfield.theory.attention_scatter import add_tile
 from attnfield.theory.model import Attention
 from attnfield.theory.tiles import Tile, mix
@@ -51,7 +51,7 @@ class AttentionSums(NamedTuple):
         cls, heads: int, rows: int, classes: int, context: int, device: torch.device
     ) -> "AttentionSums":
         shapes = [(heads, size) for size in (2 * context - 1, rows, rows, rows, context)]
-        zeros = partial(backend.zeros, dtype=torch.float64, device=device)
+        zeros = partial(memory.zeros, dtype=torch.float64, device=device)
         return cls(zeros(classes, classes, heads), *(zeros(*shape) for shape in shapes))
 
     @property
@@ -61,8 +61,8 @@ class AttentionSums(NamedTuple):
     def pair_by_head(self, dtype: torch.dtype) -> Tensor:
         """`pair` as a new table, [H, C, C]."""
         classes, device = len(self.pair), self.pair.device
-        table = backend.zeros(self.heads, classes, classes, dtype=dtype, device=device)
-        for rows in backend.cache_sized(classes, self.pair[0].nbytes, device):
+        table = memory.zeros(self.heads, classes, classes, dtype=dtype, device=device)
+        for rows in memory.cache_sized(classes, self.pair[0].nbytes, device):
             table[:, rows] = self.pair[rows].permute(2, 0, 1)
         return table
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attnfield.theory import backend
+from attnfield.theory import memory
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.context_kernel import ContextKernel
 from attnfield.theory.corpus_kernel import ratio
@@ -68,7 +68,7 @@ def _pair_weights(masses: Tensor, implied: Tensor, shrinkage: float, previous: T
 
     The exposure X is `implied` over the `previous` weights. The result overwrites `implied`.
     """
-    for heads in backend.cache_sized(len(masses), masses[0].nbytes, masses.device):
+    for heads in memory.cache_sized(len(masses), masses[0].nbytes, masses.device):
         mass, before = masses[heads], previous[heads]
         exposure = implied[heads] if before.shape[1] == 1 else ratio(implied[heads], before)
         by_query = ratio(mass.sum(2, keepdim=True), exposure.sum(2, keepdim=True), 1.0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from attnfield.theory import backend
+from attnfield.theory import memory
 
 WIDE_ROWS = 1024
 
@@ -41,8 +41,8 @@ class TypeMeans:
     """
 
     def __init__(self, rows: int, size: int, precision: torch.dtype, device: torch.device):
-        self.table = backend.zeros(rows, size, dtype=precision, device=device)
-        self.wide = backend.zeros(min(rows, WIDE_ROWS), size, dtype=torch.float64, device=device)
+        self.table = memory.zeros(rows, size, dtype=precision, device=device)
+        self.wide = memory.zeros(min(rows, WIDE_ROWS), size, dtype=torch.float64, device=device)
 
     def add(self, vectors: Tensor, groups: Groups) -> None:
         """Add a batch, [B, T, ...]. Rows past the end of the table are left out."""

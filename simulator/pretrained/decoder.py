@@ -13,6 +13,7 @@ from attnfield.simulator.pretrained.attention import IMPLEMENTATION
 from attnfield.simulator.pretrained.families import family_of
 from attnfield.simulator.pretrained.fast_layers import accelerate, weight_of
 from attnfield.theory.errors import AttnfieldError
+from attnfield.theory.memory import keep_freed_activations
 from attnfield.theory.model import Architecture, Attend, attention_of, own_output
 
 _CPU_LOGITS, _GPU_LOGITS = 7 << 20, 1 << 28
@@ -54,6 +55,8 @@ class Decoder:
             raise AttnfieldError("this model is under substitute: leave that block first")
         self.device, self.dtype = device or model.device, dtype or model.dtype
         self.precision = torch.promote_types(self.dtype, torch.float32)
+        if self.device.type == "cpu":
+            keep_freed_activations()
         self.shell = _private_copy(model, self.device, self.dtype)
         slots = blocks_of(self.shell)
         self.blocks = list(slots)

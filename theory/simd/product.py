@@ -14,7 +14,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from attnfield.theory.simd.memory import address, row_pointer
+from attnfield.theory.simd.addresses import address, row_pointer
 from attnfield.theory.simd.transpose import COLUMNS, ROWS, copy_columns
 
 _HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from attnfield.theory.simd.memory import row_pointer
+from attnfield.theory.simd.addresses import row_pointer
 
 ROWS, COLUMNS = 4, 8
 
