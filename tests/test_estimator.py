@@ -33,7 +33,7 @@ def test_each_weight_is_filed_once():
     tile = Tile(Span(slice(0, 1), slice(0, 1), slice(0, 4), 4), weights[None, None])
     sums.add([tile], Labels(rows, rows, has_start=True, causal=True))
     expected = {
-        "pair": [[0, 0, 0], [0, 0.3, 0.2], [0, 0.2, 0]],
+        "pair": [0, 0, 0, 0, 0.3, 0.2, 0, 0.2, 0],
         "offset": [0, 0.3, 0.4, 0, 0, 0, 0],
         "received": [0, 0.5, 0.2],
         "own": [1, 0.5, 0.7],

@@ -35,7 +35,7 @@ def sums_of_random_tiles(heads, length, has_start, causal, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("has_start, causal", [(True, True), (False, True), (True, False)])
-@pytest.mark.parametrize("heads, length", [(1, 20), (4, 2), (4, 9), (9, 75), (22, 67)])
+@pytest.mark.parametrize("heads, length", [(1, 20), (4, 2), (6, 9), (9, 75), (25, 67)])
 def test_the_scatter_equals_torchs(heads, length, has_start, causal, dtype):
     found = sums_of_random_tiles(heads, length, has_start, causal, dtype)
     with backend.torch_only():

@@ -1,26 +1,28 @@
 """The accumulator's inner loop on the CPU. `AttentionSums` says what the tables hold.
 
-Each number in a table has one owner among the threads, so nothing races, and it gets its terms in
-the same order whatever their count.
+A thread takes a group of heads, and spare threads share a group by the class of the query. Each
+number in a table thus has one owner, and gets its terms in the same order however many there are.
 """
 
 import numba
 import numpy as np
 
-from attnfield.theory.simd.addresses import address
+from attnfield.theory.simd.addresses import address, prefetch
 from attnfield.theory.simd.transpose import COLUMNS, ROWS, add_columns
+
+_KEYS_AHEAD = 24
 
 
 @numba.njit(parallel=True, cache=True)
 def add_tile(
     weights: np.ndarray,
-    first_head: int,
     first_query: int,
     rows: np.ndarray,
     classes: np.ndarray,
     has_start: bool,
     causal: bool,
     by_key: bool,
+    group_size: int,
     threads: int,
     pair: np.ndarray,
     offset: np.ndarray,
@@ -32,26 +34,29 @@ def add_tile(
     """Add `weights` [H, B, Q, K], whose positions have the `rows` and `classes` [B, T]."""
     heads, windows, queries, keys = weights.shape
     first_key, last_key = (1 if has_start else 0), (0 if causal else keys)
-    owners = _owners(classes[:, first_query : first_query + queries], len(pair), threads)
-    for thread in numba.prange(threads):
-        for n in range(thread * heads // threads, (thread + 1) * heads // threads):
-            h = first_head + n
-            for b in range(windows):
+    groups, count = -(-heads // group_size), pair.shape[1]
+    parts = max(1, threads // groups)
+    owners = _owners(classes[:, first_query : first_query + queries], count, parts)
+    for job in numba.prange(groups * parts):
+        first, part = np.int64(job) // parts * group_size, np.int64(job) % parts
+        last = min(first + group_size, heads)
+        group, table = weights[first:last], pair[first:last].reshape(count, count, last - first)
+        for b in range(windows):
+            for h in range(first + part, last, parts):
                 for q in range(queries):
                     i = first_query + q
-                    own[h, rows[b, i]] += weights[n, b, q, i]
+                    own[h, rows[b, i]] += weights[h, b, q, i]
                     if has_start and i > 0:
-                        start[h, rows[b, i]] += weights[n, b, q, 0]
-                        start_by_position[h, i] += weights[n, b, q, 0]
+                        start[h, rows[b, i]] += weights[h, b, q, 0]
+                        start_by_position[h, i] += weights[h, b, q, 0]
                 if by_key:
                     where = first_query, first_key, last_key, rows[b]
-                    _add_by_key(weights[n, b], where, offset[h], received[h])
-        for b in range(windows):
+                    _add_by_key(weights[h, b], where, offset[h], received[h])
             for q in range(queries):
                 i = first_query + q
-                if owners[classes[b, i]] == thread:
+                if owners[classes[b, i]] == part:
                     for low, high in ((first_key, i), (i + 1, last_key)):
-                        _add_by_pair(weights, b, q, low, high, classes, pair, i, first_head)
+                        _add_by_class(group[:, b, q], low, high, classes[b], table[classes[b, i]])
 
 
 @numba.njit(cache=True)
@@ -68,34 +73,27 @@ def _owners(classes: np.ndarray, count: int, threads: int) -> np.ndarray:
 
 
 @numba.njit(inline="always")
-def _add_by_pair(
-    weights: np.ndarray,
-    b: int,
-    q: int,
-    low: int,
-    high: int,
-    classes: np.ndarray,
-    pair: np.ndarray,
-    i: int,
-    first_head: int,
+def _add_by_class(
+    weights: np.ndarray, low: int, high: int, classes: np.ndarray, table: np.ndarray
 ) -> None:
-    """pair[c_i, c_j, first_head + h] += weights[h, b, q, j], for j from `low` up to `high`."""
-    heads, size, a = len(weights), weights.itemsize, classes[b, i]
-    head_stride, cell_stride = weights.strides[0], pair.strides[1]
-    row = address(weights) + b * weights.strides[1] + q * weights.strides[2]
-    cells = address(pair) + a * pair.strides[0] + 8 * first_head
-    indices = address(classes) + b * classes.strides[0]
-    whole_heads, whole_keys = heads - heads % ROWS, high - max(0, high - low) % COLUMNS
-    for j in range(low, whole_keys if whole_heads else low, COLUMNS):
-        for h in range(0, whole_heads, ROWS):
-            source = row + h * head_stride + j * size, head_stride
-            add_columns(weights, source, (cells + 8 * h, cell_stride), indices + 8 * j)
+    """table[classes[j], h] += weights[h, j] for one query, with j from `low` up to `high`."""
+    heads, (head_stride, key_stride) = len(weights), weights.strides
+    whole = high - max(0, high - low) % COLUMNS
+    for j in range(low, whole, COLUMNS):
+        if j + _KEYS_AHEAD + COLUMNS <= high:
+            for k in range(COLUMNS):
+                cell = address(table) + classes[np.uint64(j + _KEYS_AHEAD + k)] * table.strides[0]
+                prefetch(cell)
+                prefetch(cell + table.strides[0] - 1)
+        for h in range(0, heads, ROWS):
+            source = address(weights) + h * head_stride + j * key_stride, head_stride
+            target = address(table) + h * table.itemsize, table.strides[0]
+            indices = address(classes) + j * classes.itemsize
+            add_columns(weights, source, min(ROWS, heads - h), target, indices)
     # Unsigned indices spare the checks for negative ones.
-    by_class, key_classes = pair[a], classes[b]
-    for h in range(heads):
-        column, by_key = np.uint64(first_head + h), weights[h, b, q]
-        for j in range(np.uint64(whole_keys if h < whole_heads else low), np.uint64(high)):
-            by_class[np.uint64(key_classes[j]), column] += by_key[j]
+    for j in range(np.uint64(whole), np.uint64(high)):
+        for h in range(heads):
+            table[np.uint64(classes[j]), h] += weights[h, j]
 
 
 @numba.njit(cache=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnfield.theory.attention_sums import Labels
 from attnfield.theory.tiles import Tile, spans, visible
 
-UNIFORM, COUNTS = slice(0, 1), slice(1, 2)
+UNIFORM, COUNTS = 0, 1
 
 
 def flat_tiles(labels: Labels, sliding_window: int | None) -> Iterator[Tile]:

@@ -168,7 +168,7 @@ def _layer_field(
 ) -> LayerField:
     shape, dtype, device = sums.model.architecture, sums.model.precision, sums.model.device
     measured = sums.attention.pop(layer)
-    counts = sums.flat[shape.sliding_windows[layer] or 0].of_heads(controls.COUNTS)
+    counts = sums.flat[shape.sliding_windows[layer] or 0].of_head(controls.COUNTS)
 
     def implied(kernel: ContextKernel, by_offset: bool) -> AttentionSums:
         classes = types.class_count
@@ -214,6 +214,6 @@ def _by_class(sums: AttentionSums, types: TypeTable) -> AttentionSums:
 def _controls(sums: CorpusSums, key: int, types: TypeTable) -> Controls:
     flat, dtype = sums.flat[key], sums.model.precision
     return Controls(
-        CorpusKernel.from_sums(flat.of_heads(controls.UNIFORM), types, types.counts, dtype),
-        CorpusKernel.from_sums(flat.of_heads(controls.COUNTS), types, sums.keys_seen[key], dtype),
+        CorpusKernel.from_sums(flat.of_head(controls.UNIFORM), types, types.counts, dtype),
+        CorpusKernel.from_sums(flat.of_head(controls.COUNTS), types, sums.keys_seen[key], dtype),
     )

@@ -1,5 +1,6 @@
 """Attention in tiles: no T x T matrix is held whole, and the masked half is never computed."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from attnfield.theory import backend
 from attnfield.theory.simd import product
 
-CPU_HEADS, CPU_ROWS, CPU_WEIGHTS_PER_THREAD = 16, 64, 1 << 18
+CPU_ROWS, CPU_WEIGHTS_PER_THREAD = 64, 1 << 18
 GPU_ROWS, GPU_WEIGHTS = 256, 1 << 26
 
 
@@ -38,13 +39,21 @@ class Tile(NamedTuple):
     """[heads, windows, queries, keys], contiguous, and zero outside the mask."""
 
 
+def group_size(heads: int) -> int:
+    """How many heads the accumulator adds as one vector: at most 8, in an even number of groups.
+
+    Two threads then each add the half of a tile that they made, which is still in their cache.
+    """
+    return math.ceil(heads / (2 * math.ceil(heads / 16)))
+
+
 def spans(
     heads: int, windows: int, length: int, causal: bool, device: torch.device
 ) -> Iterator[Span]:
-    """Cover a layer's attention. A tile has many heads, which the accumulator adds as vectors."""
+    """Cover a layer's attention. A tile holds whole groups of heads."""
     if backend.uses_numba(device):
         threads = backend.threads()
-        head_step, rows = max(CPU_HEADS, threads), CPU_ROWS
+        head_step, rows = group_size(heads) * max(2, threads // 2), CPU_ROWS
         budget = threads * CPU_WEIGHTS_PER_THREAD
     else:
         head_step, rows, budget = heads, GPU_ROWS, GPU_WEIGHTS
