@@ -9,6 +9,9 @@ from torch import Tensor
 
 from attnfield.pairing import Pairing
 from attnfield.text import is_token_array, token_array
+from attnfield.theory.blocks import (
+    run_blocks,
+)
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Model
 from attnfield.theory.progress import track
@@ -87,16 +90,6 @@ def prompt_batches(
 
 
 @torch.no_grad()
-def run_blocks(
-    model: Model, tokens: Tensor, residual: Tensor | None = None, first: int = 0
-) -> Tensor:
-    """The last block's output, from the input to block `first`."""
-    residual = model.embed(tokens) if residual is None else residual
-    for layer in range(first, model.architecture.layers):
-        residual = model.block(layer, residual, tokens)
-    return residual
-
-
 def mean_losses(pairing: Pairing, prompts: list[Prompt]) -> np.ndarray:
     """Each prompt's mean loss on the tokens that follow its marked positions."""
     decoder, means = pairing.decoder, np.empty(len(prompts))

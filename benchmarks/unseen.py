@@ -9,6 +9,9 @@ from functools import partial
 import torch
 
 from attnfield.pairing import pair
+from attnfield.theory.blocks import (
+    run_blocks,
+)
 from attnfield.theory.expectation import Expectation
 
 
@@ -29,7 +32,6 @@ if __name__ == "__main__":
     pairing = pair(sys.argv[1])
     model, field = pairing.model, pairing.mean_field
     tokens = torch.tensor(pairing.read(sys.argv[2], 8192, 0).windows()[:], device=model.device)
-    expectation, residual = Expectation(model, field, tokens), model.embed(tokens)
+    expectation = Expectation(model, field, tokens)
     print(f"{expectation.unseen.float().mean():.1%} of the tokens are of unseen types")
-    for layer in range(field.unbroken_depth):
-        residual = model.block(layer, residual, tokens, partial(compare, expectation, layer))
+    run_blocks(model, tokens, partial(compare, expectation), range(field.unbroken_depth))

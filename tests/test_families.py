@@ -8,11 +8,14 @@ import transformers
 from torch.testing import assert_close
 
 import attnfield as af
-from attnfield.prompts import run_blocks
 from attnfield.simulator.pretrained.branching import Branches
 from attnfield.simulator.pretrained.decoder import Decoder, blocks_of
 from attnfield.simulator.pretrained.families import family_of
 from attnfield.theory.backend import torch_only
+from attnfield.theory.blocks import (
+    intact,
+    run_blocks,
+)
 from attnfield.theory.error_budget import budget_terms
 from attnfield.theory.estimator import estimate
 from attnfield.theory.rollout import centroid_rollout
@@ -71,7 +74,7 @@ def test_sums_equal_a_naive_reference(model):
 def test_error_budget_adds_up_and_has_no_pooling_with_a_class_for_each_type(model):
     windows, decoder = tiny.windows(), Decoder(model, tiny.START)
     for classes, pools in ((None, False), (3, True)):
-        field = estimate(decoder, windows, rounds=1, classes=classes)
+        field = estimate(decoder, windows, rounds=1, classes=classes, all_centroids=True)
         terms = budget_terms(decoder, field, windows)
         error = centroid_rollout(decoder, field) - field.centroids
         assert_close(sum(terms.values()), error, **FLOAT32)
@@ -159,7 +162,9 @@ def test_a_branch_equals_running_the_edited_prompt_again(model):
     for row, column, variant in [(0, 1, 2), (1, 0, 0), (0, 0, 1)]:
         residual = decoder.block(0, decoder.embed(tokens), tokens)
         residual[row, positions[row, column]] += push[variant]
-        again = run_blocks(decoder, tokens, residual, 1)[row, positions[row, column]]
+        again = run_blocks(decoder, tokens, intact, range(1, 3), residual)[
+            row, positions[row, column]
+        ]
         assert_close(resumed[row, column, variant], again, **FLOAT32)
 
 

@@ -13,8 +13,9 @@ from attnfield.simulator.pretrained.attention import SoftmaxAttention
 from attnfield.simulator.pretrained.decoder import Decoder
 from attnfield.simulator.pretrained.fast_gelu import gelu_tanh
 from attnfield.theory import backend
-from attnfield.theory.attention_sums import AttentionSums, Labels
+from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.tiles import Tile, head_matrix, spans, visible
+from attnfield.theory.type_table import Labels
 
 CPU = torch.device("cpu")
 EPSILON = torch.finfo(torch.float32).eps

@@ -20,6 +20,7 @@ from attnfield.theory.deviation import batch_energies, deviations, output_metric
 from attnfield.theory.estimator import estimate
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import map_tensors
+from attnfield.theory.settings import Settings
 from attnfield.theory.shard import Shard
 from attnfield.theory.tiles import head_matrix, visible
 
@@ -148,7 +149,7 @@ def test_batch_size_and_window_order_change_nothing(case, settings, batch_tokens
 @given(cases(), st.integers(2, 4))
 def test_sharding_changes_nothing(case, count):
     model, windows = case
-    settings = estimator.Settings(rounds=2)
+    settings = Settings(rounds=2)
     types, sent = estimator.count_types(model, windows, settings), []
     for rank in range(count):
         sums, outbox = estimator.start_sums(model, types, windows, settings), []

@@ -9,8 +9,9 @@ import torch
 from scipy.special import softmax
 
 from attnfield.simulator import synthetic as sy
-from attnfield.simulator.synthetic import Head, SyntheticModel, measure
+from attnfield.simulator.synthetic import Head, SyntheticModel
 from attnfield.theory import backend
+from attnfield.theory.blocks import attentions
 from attnfield.theory.closed_forms import exact_kernel
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.tiles import head_matrix
@@ -30,7 +31,7 @@ EVERY_PART = Head(
 
 
 def pattern(model, tokens, head=0):
-    tiles = measure.attentions(model, torch.as_tensor(tokens))[0].tiles()
+    tiles = next(attentions(model, torch.as_tensor(tokens), 1)).tiles()
     return head_matrix(tiles, head, *np.shape(tokens)).numpy()
 
 

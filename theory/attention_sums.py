@@ -12,17 +12,7 @@ from attnfield.theory import backend, memory
 from attnfield.theory.attention_scatter import add_tile
 from attnfield.theory.model import Attention
 from attnfield.theory.tiles import Tile, group_size, mix
-
-
-class Labels(NamedTuple):
-    """What a batch's positions are filed under."""
-
-    rows: Tensor
-    """[B, T]"""
-    classes: Tensor
-    """[B, T]"""
-    has_start: bool
-    causal: bool
+from attnfield.theory.type_table import Labels
 
 
 class AttentionSums(NamedTuple):

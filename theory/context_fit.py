@@ -8,7 +8,7 @@ from torch import Tensor
 from attnfield.theory import memory
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.context_kernel import ContextKernel
-from attnfield.theory.corpus_kernel import ratio
+from attnfield.theory.ratio import ratio
 
 CONVERGED_ROUNDS = 60
 CHEAP_WEIGHTS = 3e7

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from attnfield.theory import backend
-from attnfield.theory.attention_sums import Labels
 from attnfield.theory.tiles import Span, Tile, spans
+from attnfield.theory.type_table import Labels
 
 
 @dataclass(frozen=True)

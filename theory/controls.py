@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attnfield.theory.attention_sums import Labels
 from attnfield.theory.tiles import Tile, spans, visible
+from attnfield.theory.type_table import Labels
 
 UNIFORM, COUNTS = 0, 1
 

@@ -6,13 +6,9 @@ import torch
 from torch import Tensor
 
 from attnfield.theory.attention_sums import AttentionSums
+from attnfield.theory.ratio import ratio
 from attnfield.theory.tiles import matmul
 from attnfield.theory.type_table import TypeTable
-
-
-def ratio(top: Tensor, bottom: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
-    """top / bottom, or `otherwise` where there is nothing to divide by."""
-    return torch.where(bottom > 0, top / bottom, otherwise)
 
 
 @dataclass(frozen=True)

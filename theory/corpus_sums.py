@@ -5,18 +5,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnfield.theory.attention_sums import AttentionSums, Labels
+from attnfield.theory.attention_sums import AttentionSums
+from attnfield.theory.blocks import (
+    block_outputs,
+)
 from attnfield.theory.controls import flat_tiles, keys_per_query
-from attnfield.theory.model import Attention, Model, own_output
+from attnfield.theory.model import Attention, Model
 from attnfield.theory.shard import Shard
 from attnfield.theory.type_means import Groups, TypeMeans
-from attnfield.theory.type_table import TypeTable
+from attnfield.theory.type_table import Labels, TypeTable
 
 
 class CorpusSums:
     """Its memory depends on the types seen, the classes and the layers, not on the tokens."""
 
-    def __init__(self, model: Model, types: TypeTable, context: int, layers: list[int]):
+    def __init__(
+        self, model: Model, types: TypeTable, context: int, layers: list[int], centroids: int
+    ):
+        """The first `centroids` types have their mean taken after every block."""
         shape, device = model.architecture, model.device
         self.model, self.types, self.context = model, types, context
         means = partial(TypeMeans, precision=model.precision, device=device)
@@ -31,7 +37,7 @@ class CorpusSums:
         self.windows_added = torch.zeros((), dtype=torch.int64)
         self.counts = torch.zeros(types.seen, dtype=torch.int64)
         self.inputs = means(types.seen, shape.width)
-        self.centroids = [means(types.tracked, shape.width) for _ in range(max(layers) + 1)]
+        self.centroids = [means(centroids, shape.width) for _ in range(max(layers) + 1)]
         self.values = {layer: means(len(types.class_of_row), value_size) for layer in layers}
         self.attention = {layer: sums(shape.heads) for layer in layers}
         self.flat = {
@@ -57,14 +63,15 @@ class CorpusSums:
             sums.add(flat_tiles(labels, sliding_window or None), labels)
         residual = model.embed(tokens)
         self.inputs.add(residual, groups)
-        for layer, centroids in enumerate(self.centroids):
-            record = partial(self._record, layer, labels, groups)
-            attend = record if layer in self.attention else own_output
-            residual = model.block(layer, residual, tokens, attend)
-            centroids.add(residual, groups)
+        record, layers = partial(self._record, labels, groups), range(len(self.centroids))
+        outputs = block_outputs(model, tokens, record, layers, residual)
+        for centroids, output in zip(self.centroids, outputs, strict=True):
+            centroids.add(output, groups)
         self.windows_added += len(tokens)
 
-    def _record(self, layer: int, labels: Labels, groups: Groups, attention: Attention) -> Tensor:
+    def _record(self, labels: Labels, groups: Groups, layer: int, attention: Attention) -> Tensor:
+        if layer not in self.attention:
+            return attention.output()
         self.values[layer].add(attention.values.permute(1, 2, 0, 3), groups)
         outputs = self.attention[layer].record(labels, attention)
         by_position = outputs.permute(1, 2, 0, 3)

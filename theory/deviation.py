@@ -7,15 +7,17 @@
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnfield.theory.blocks import (
+    attentions,
+)
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
-from attnfield.theory.model import Attention, Model, attention_of
+from attnfield.theory.model import Attention, Model
 from attnfield.theory.tiles import matmul, mix
 
 
@@ -68,12 +70,7 @@ def deviations(expectation: Expectation) -> Iterator[tuple[int, Terms]]:
         found.append(split_terms(attention, expectation, layer))
         return found[0].output
 
-    residual = model.embed(tokens)
-    for layer in range(field.depth):
-        if layer + 1 < field.depth:
-            residual = model.block(layer, residual, tokens, partial(attend, layer))
-        else:
-            attend(layer, attention_of(model, layer, residual, tokens))
+    for layer, _ in enumerate(attentions(model, tokens, field.depth, attend)):
         if found:
             terms = found.pop()
             scale = model.output_scale(layer, terms.output)

@@ -19,41 +19,33 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from attnfield.theory.blocks import (
+    attention_of,
+    attentions,
+)
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
-from attnfield.theory.rollout import centroid_rollout, measure_centroids, on_types, type_tokens
+from attnfield.theory.rollout import block_on_tracked, centroid_rollout, type_tokens, type_values
 from attnfield.theory.type_means import Groups, TypeMeans
 from attnfield.theory.windows import Windows, batch_tokens, batches
 
 
 @torch.no_grad()
 def budget_terms(model: Model, field: MeanField, windows: Windows) -> dict[str, Tensor]:
-    """The four terms of μ̂ - μ, each [blocks, F, w]."""
-    types, heads = field.types, field.architecture.heads
-    tokens, tracked = type_tokens(field), field.types.tracked
-    inputs = [field.inputs, *measure_centroids(model, field, windows, types.seen)[:-1]]
-    values_at_mean, pooled = [], []
-
-    def apply_kernel(layer: int, values: Tensor) -> Tensor:
-        values_at_mean.append(values.contiguous())
-        return field.layers[layer].corpus.apply(values, types)
-
-    for layer, states in enumerate(inputs):
-        attend = partial(on_types, partial(apply_kernel, layer), heads)
-        pooled.append(model.block(layer, states[:, None], tokens, attend)[:tracked, 0].clone())
-
-    def after_block(layer: int, outputs: Tensor) -> Tensor:
-        attend = partial(on_types, lambda _: outputs, heads)
-        return model.block(layer, inputs[layer][:tracked, None], tokens[:tracked], attend)[:, 0]
-
-    mixed = _mean_outputs(model, field, windows, values_at_mean)
-    mean_output, mean_values, whole_kernel = (
-        torch.stack(
-            [after_block(layer, outputs[:, :, step]) for layer, outputs in enumerate(mixed)]
-        )
-        for step in range(3)
-    )
-    measured, factored = field.centroids[: len(inputs)], torch.stack(pooled)
+    """The four terms of μ̂ - μ, each [blocks, F, w]. The field needs every type's centroids."""
+    types, tokens = field.types, type_tokens(field)
+    inputs = [states[:, None] for states in (field.inputs, *field.centroids[:-1])]
+    values_at_mean = [
+        type_values(attention_of(model, layer, states, tokens)).contiguous()
+        for layer, states in enumerate(inputs)
+    ]
+    after = []
+    for layer, mixed in enumerate(_mean_outputs(model, field, windows, values_at_mean)):
+        pooled = field.layers[layer].corpus.apply(values_at_mean[layer], types)
+        block = partial(block_on_tracked, model, field, layer, inputs[layer])
+        after.append(torch.stack([block(outputs) for outputs in (*mixed.unbind(2), pooled)]))
+    mean_output, mean_values, whole_kernel, factored = torch.stack(after, dim=1)
+    measured = field.centroids[:, : types.tracked]
     return {
         "covariance": mean_values - mean_output,
         "jensen": (mean_output - measured) + (whole_kernel - mean_values),
@@ -71,7 +63,7 @@ def _mean_outputs(
     means = [TypeMeans(types.tracked, size, model.precision, device) for _ in values_at_mean]
     counts = torch.zeros(types.seen, dtype=torch.int64)
 
-    def attend(layer: int, rows: Tensor, groups: Groups, attention: Attention) -> Tensor:
+    def attend(rows: Tensor, groups: Groups, layer: int, attention: Attention) -> Tensor:
         by_type = (field.layers[layer].values, values_at_mean[layer])
         stacked = [attention.values, *(table[rows].permute(2, 0, 1, 3) for table in by_type)]
         outputs = attention.output(torch.cat(stacked, dim=-1))
@@ -80,8 +72,8 @@ def _mean_outputs(
 
     for batch in batches(windows, batch_tokens(device), "Applying the whole kernel"):
         tokens = batch.to(device)
-        rows, residual = types.rows(tokens), model.embed(tokens)
-        groups = Groups(rows.cpu(), counts, device)
-        for layer in range(len(means)):
-            residual = model.block(layer, residual, tokens, partial(attend, layer, rows, groups))
+        rows = types.rows(tokens)
+        record = partial(attend, rows, Groups(rows.cpu(), counts, device))
+        for _ in attentions(model, tokens, len(means), record):
+            pass
     return [table.result().view(-1, shape.heads, 3, shape.head_dim) for table in means]

@@ -6,8 +6,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from attnfield.theory.blocks import attention_of
 from attnfield.theory.mean_field import MeanField
-from attnfield.theory.model import Attention, Model, attention_of
+from attnfield.theory.model import Attention, Model
 from attnfield.theory.tiles import Tile, mix
 
 

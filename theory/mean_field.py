@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attnfield.theory.attention_sums import Labels
 from attnfield.theory.context_kernel import ContextKernel
 from attnfield.theory.corpus_kernel import CorpusKernel
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Architecture
-from attnfield.theory.type_table import TypeTable
+from attnfield.theory.type_table import Labels, TypeTable
 
 Tree = TypeVar("Tree")
 

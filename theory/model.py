@@ -11,7 +11,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.tiles import Tile
 
 
@@ -79,20 +78,3 @@ class Model(Protocol):
 
     def output_scale(self, layer: int, outputs: Tensor) -> Tensor | None:
         """The factor [B, T] by which a norm after W_O scales `outputs`, if there is one."""
-
-
-class _Reached(Exception):
-    """Carries a block's attention out of it."""
-
-
-def attention_of(model: Model, layer: int, residual: Tensor, tokens: Tensor) -> Attention:
-    """A block's attention, without the work that comes after it."""
-
-    def stop(attention: Attention) -> Tensor:
-        raise _Reached(attention)
-
-    try:
-        model.block(layer, residual, tokens, stop)
-    except _Reached as reached:
-        return reached.args[0]
-    raise AttnfieldError(f"layer {layer} of this model computes attention out of our reach")

@@ -10,13 +10,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from attnfield.theory.attention_sums import Labels
+from attnfield.theory.blocks import (
+    attention_of,
+    block_outputs,
+)
 from attnfield.theory.controls import permutations
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
 from attnfield.theory.tiles import mix
 from attnfield.theory.type_means import Groups, TypeMeans
+from attnfield.theory.type_table import Labels
 from attnfield.theory.windows import Windows, batch_tokens, batches
 
 Kernel = Literal["centroid", "uniform", "cooccurrence", "permuted"]
@@ -36,12 +40,27 @@ def type_tokens(field: MeanField) -> Tensor:
     return tokens[:, None]
 
 
-def on_types(apply: Callable[[Tensor], Tensor], heads: int, attention: Attention) -> Tensor:
-    """An `Attend` for windows of one token, from a map of values [S, Hv, d] -> [S, H or Hv, d]."""
-    outputs = apply(attention.values[:, :, 0].transpose(0, 1))
+def type_values(attention: Attention) -> Tensor:
+    """The values of windows of one token, [S, Hv, d]."""
+    return attention.values[:, :, 0].transpose(0, 1)
+
+
+def as_head_outputs(outputs: Tensor, heads: int) -> Tensor:
+    """For windows of one token, [S, H or Hv, d] -> [H, S, 1, d]."""
     if outputs.shape[1] < heads:
         outputs = outputs.repeat_interleave(heads // outputs.shape[1], dim=1)
     return outputs.transpose(0, 1)[:, :, None]
+
+
+def block_on_tracked(
+    model: Model, field: MeanField, layer: int, states: Tensor, outputs: Tensor
+) -> Tensor:
+    """One block on the tracked types alone, [F, w], from `states` [F or more, 1, w] and the
+    heads' `outputs` [F or more, H or Hv, d]."""
+    rows = slice(field.types.tracked)
+    given = as_head_outputs(outputs[rows], field.architecture.heads)
+    after = model.block(layer, states[rows], type_tokens(field)[rows], lambda _: given)
+    return after[:, 0].to(model.precision)
 
 
 @torch.no_grad()
@@ -63,34 +82,36 @@ def centroid_rollout(
         control = getattr(field.controls[shape.sliding_windows[layer] or 0], kernel)
         return control.apply(values, types)
 
-    states, tokens, tracked = field.inputs[:, None], type_tokens(field), []
-    for layer in range(rollout_depth(field)):
-        attend = partial(on_types, partial(apply, layer), shape.heads)
-        states = model.block(layer, states, tokens, attend)
+    def attend(layer: int, attention: Attention) -> Tensor:
+        return as_head_outputs(apply(layer, type_values(attention)), shape.heads)
+
+    states, tokens, last = field.inputs[:, None], type_tokens(field), rollout_depth(field) - 1
+    tracked = []
+    for output in block_outputs(model, tokens, attend, range(last), states):
+        states = output
         tracked.append(states[: types.tracked, 0].to(model.precision, copy=True))
-    return torch.stack(tracked)
+    # The other types matter in the last block only for their values.
+    outputs = apply(last, type_values(attention_of(model, last, states, tokens)))
+    return torch.stack([*tracked, block_on_tracked(model, field, last, states, outputs)])
 
 
 def ensemble_rollout(model: Model, field: MeanField, windows: Windows) -> Tensor:
     """Run the blocks on windows of token ids with A replaced by Â: means [blocks, F, w]."""
 
-    def attend(layer: int, labels: Labels, attention: Attention) -> Tensor:
+    def attend(labels: Labels, layer: int, attention: Attention) -> Tensor:
         tiles = field.layers[layer].context.tiles(labels)
         return mix(tiles, attention.values, field.architecture.heads)
 
-    return _centroids(model, field, windows, attend, field.types.tracked, "Ensemble rollout")
+    return _centroids(model, field, windows, attend, "Ensemble rollout")
 
 
-def measure_centroids(
-    model: Model, field: MeanField, windows: Windows, rows: int | None = None
-) -> Tensor:
-    """The real model's centroids on `windows`, [blocks, rows, w]. By default rows = F."""
+def measure_centroids(model: Model, field: MeanField, windows: Windows) -> Tensor:
+    """The real model's centroids on `windows`, [blocks, F, w]."""
 
-    def attend(layer: int, labels: Labels, attention: Attention) -> Tensor:
+    def attend(labels: Labels, layer: int, attention: Attention) -> Tensor:
         return attention.output()
 
-    rows = rows or field.types.tracked
-    return _centroids(model, field, windows, attend, rows, "Measuring centroids")
+    return _centroids(model, field, windows, attend, "Measuring centroids")
 
 
 @torch.no_grad()
@@ -98,19 +119,20 @@ def _centroids(
     model: Model,
     field: MeanField,
     windows: Windows,
-    attend: Callable[[int, Labels, Attention], Tensor],
-    rows: int,
+    attend: Callable[[Labels, int, Attention], Tensor],
     label: str,
 ) -> Tensor:
     types, width, device = field.types, field.architecture.width, model.device
-    tables = [TypeMeans(rows, width, model.precision, device) for _ in range(rollout_depth(field))]
+    tables = [
+        TypeMeans(types.tracked, width, model.precision, device)
+        for _ in range(rollout_depth(field))
+    ]
     counts = torch.zeros(len(types.class_of_row), dtype=torch.int64)
     for batch in batches(windows, batch_tokens(device), label):
         tokens = batch.to(device)
         labels = field.labels(tokens)
         groups = Groups(labels.rows.cpu(), counts, device)
-        residual = model.embed(tokens)
-        for layer, means in enumerate(tables):
-            residual = model.block(layer, residual, tokens, partial(attend, layer, labels))
-            means.add(residual, groups)
+        outputs = block_outputs(model, tokens, partial(attend, labels), range(len(tables)))
+        for means, output in zip(tables, outputs, strict=True):
+            means.add(output, groups)
     return torch.stack([means.result() for means in tables])

@@ -1,6 +1,6 @@
 """Replacing head outputs by what the mean field expects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
 import torch
@@ -20,16 +20,32 @@ def require_mode(mode: str) -> None:
         raise AttnfieldError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
 
 
+def position_mask(positions: Sequence[int] | None, lengths: Tensor, width: int) -> Tensor | None:
+    """[B, T] of bool. A row that is too short for a position goes without it."""
+    if positions is None:
+        return None
+    wanted = torch.tensor(list(positions), dtype=torch.int64, device=lengths.device)
+    if ((wanted >= width) | (wanted < -width)).any():
+        raise AttnfieldError(
+            f"positions {list(positions)} do not all fit an input of {width} tokens"
+        )
+    by_row = torch.where(wanted < 0, wanted + lengths[:, None], wanted)
+    return (torch.arange(width, device=lengths.device)[:, None] == by_row[:, None]).any(-1)
+
+
 def substituted(
     expectation: Expectation,
-    layer: int,
     mode: Mode,
-    heads: Sequence[int],
+    by_layer: Mapping[int, Sequence[int]],
     positions: Tensor | None,
+    layer: int,
     attention: Attention,
 ) -> Tensor:
-    """The layer's outputs [H, B, T, d] with `heads` replaced, at `positions` [B, T] or at all."""
-    count = expectation.field.architecture.heads
+    """The layer's outputs [H, B, T, d], with the heads that `by_layer` names replaced at
+    `positions` [B, T] or at all."""
+    if layer not in by_layer:
+        return attention.output()
+    heads, count = by_layer[layer], expectation.field.architecture.heads
     replacement = _replacement(expectation, layer, mode, attention)
     if len(heads) == count and positions is None:
         return replacement

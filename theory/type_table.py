@@ -2,15 +2,26 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from attnfield.theory.attention_sums import Labels
 from attnfield.theory.windows import Windows, batches
 
 TRACKED_TYPES = 768
+
+
+class Labels(NamedTuple):
+    """What a batch's positions are filed under."""
+
+    rows: Tensor
+    """[B, T]"""
+    classes: Tensor
+    """[B, T]"""
+    has_start: bool
+    causal: bool
 
 
 def count_tokens(windows: Windows, vocabulary: int, has_start: bool) -> Tensor:

@@ -14,10 +14,10 @@ from attnfield.pairing import FieldLike, ModelOptions, Pairing, pair
 from attnfield.prompts import Prompt, prompt_batches, read_prompts
 from attnfield.result import Result
 from attnfield.studies.prompt_detail import PromptDetail, shares
-from attnfield.theory.corpus_kernel import ratio
 from attnfield.theory.deviation import Energies, batch_energies, output_metrics
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.expectation import Expectation
+from attnfield.theory.ratio import ratio
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,10 +11,11 @@ from attnfield.studies.rollout import LEAST_COUNT
 from attnfield.subject import Device, DType, open_subject
 from attnfield.text import checked, read_text
 from attnfield.theory import estimator
-from attnfield.theory.corpus_kernel import ratio
 from attnfield.theory.error_budget import budget_terms
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.metrics import bootstrap_mean
+from attnfield.theory.ratio import ratio
+from attnfield.theory.settings import Settings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,7 +52,7 @@ def error_budget(
     text = read_text(corpus, subject, context, max_tokens, seed)
     windows = text.windows()
     # The context kernel plays no part, and pair-mean is the one that costs nothing.
-    settings = estimator.Settings(classes, context_kernel="pair-mean", seed=seed)
+    settings = Settings(classes, context_kernel="pair-mean", seed=seed, all_centroids=True)
     types = estimator.count_types(subject.model, windows, settings)
     usable = types.counts[: types.tracked] >= LEAST_COUNT
     usable[: int(types.has_start)] = False
@@ -62,7 +63,7 @@ def error_budget(
     estimator.add_windows(sums, windows, settings)
     field = estimator.finish(sums, windows, None, settings)
 
-    norms = field.centroids.cpu()[:, usable].double().norm(dim=-1, keepdim=True)
+    norms = field.centroids[:, : types.tracked].cpu()[:, usable].double().norm(dim=-1, keepdim=True)
     terms = {
         name: term.cpu()[:, usable] / norms
         for name, term in budget_terms(subject.model, field, windows).items()

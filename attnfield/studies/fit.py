@@ -22,7 +22,7 @@ from attnfield.subject import Device, DType, Subject, open_subject
 from attnfield.text import Text, checked, read_text
 from attnfield.theory import estimator
 from attnfield.theory.classes import DEFAULT_TABLE_BUDGET
-from attnfield.theory.estimator import Settings
+from attnfield.theory.settings import Settings
 from attnfield.theory.type_table import TypeTable
 from attnfield.theory.windows import Windows, digest
 

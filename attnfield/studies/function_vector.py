@@ -13,11 +13,15 @@ from attnfield import probes
 from attnfield.corpus import read_pairs
 from attnfield.pairing import FieldLike, ModelOptions, Pairing, pair
 from attnfield.probes import Pair, Question
-from attnfield.prompts import prompt_batches, run_blocks
+from attnfield.prompts import prompt_batches
 from attnfield.result import Result, interval_columns
 from attnfield.simulator.pretrained.branching import Branches
 from attnfield.simulator.pretrained.decoder import Decoder
 from attnfield.studies.head_selection import Ranking, at_random, by_deviation, by_mediation
+from attnfield.theory.blocks import (
+    intact,
+    run_blocks,
+)
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.metrics import wilson_interval
 from attnfield.theory.progress import track
@@ -168,12 +172,12 @@ def _accuracy(
     """Greedy decoding gives the answer if each of its tokens is the likeliest in turn."""
     whole = first = 0
     for _, tokens, marked in prompt_batches(decoder, [question.answered for question in asked]):
-        residual, resumed = decoder.embed(tokens), 0 if steering is None else steering.layer + 1
-        for layer in range(resumed):
-            residual = decoder.block(layer, residual, tokens)
+        resumed = 0 if steering is None else steering.layer + 1
+        residual = run_blocks(decoder, tokens, layers=range(resumed))
         if steering is not None:
             residual[range(len(tokens)), marked.long().argmax(1)] += steering.vector.to(residual)
-        logits = decoder.logits(run_blocks(decoder, tokens, residual, resumed)[marked])
+        later = range(resumed, decoder.architecture.layers)
+        logits = decoder.logits(run_blocks(decoder, tokens, intact, later, residual)[marked])
         right = logits.argmax(-1) == tokens.roll(-1, 1)[marked]
         for answer in right.cpu().split(marked.sum(1).tolist()):
             whole, first = whole + int(answer.all()), first + int(answer[0])

@@ -11,11 +11,14 @@ from attnfield.pairing import Pairing
 from attnfield.probes import Question, chain_prompt
 from attnfield.prompts import prompt_batches
 from attnfield.simulator.pretrained.branching import Branches
-from attnfield.theory.corpus_kernel import ratio
+from attnfield.theory.blocks import (
+    run_blocks,
+)
 from attnfield.theory.deviation import deviations
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.model import Attention, Model
 from attnfield.theory.progress import track
+from attnfield.theory.ratio import ratio
 
 Chains = Sequence[Sequence[Question]]
 
@@ -107,7 +110,7 @@ def _mean_outputs(
     scaled: dict[int, Tensor] = {}
     count = sum(map(len, chains))
 
-    def attend(layer: int, places: Tensor, attention: Attention) -> Tensor:
+    def attend(places: Tensor, layer: int, attention: Attention) -> Tensor:
         outputs = attention.output()
         scale = model.output_scale(layer, outputs)
         found = outputs.flatten(1, 2)[:, places] / count
@@ -117,9 +120,8 @@ def _mean_outputs(
         return outputs
 
     for _, tokens, marked in prompt_batches(model, [chain_prompt(chain) for chain in chains]):
-        residual, places = model.embed(tokens), marked.flatten().nonzero()[:, 0]
-        for layer in range(layers[-1] + 1):
-            residual = model.block(layer, residual, tokens, partial(attend, layer, places))
+        record = partial(attend, marked.flatten().nonzero()[:, 0])
+        run_blocks(model, tokens, record, range(layers[-1] + 1))
     return plain, {layer: scaled[layer] for layer in layers}
 
 

@@ -1,8 +1,8 @@
 """One prompt's deviation, token by token. Each view runs the model again when it is asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from attnfield.pairing import Pairing
 from attnfield.theory import metrics
-from attnfield.theory.corpus_kernel import ratio
+from attnfield.theory.blocks import AttendByLayer, attentions, block_outputs, intact
 from attnfield.theory.deviation import Energies, batch_energies, deviations, output_metrics
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.key_ranking import top_keys
 from attnfield.theory.model import Attention
+from attnfield.theory.ratio import ratio
 from attnfield.theory.rollout import rollout_depth
 from attnfield.theory.substitution import Mode, require_mode, substituted
 from attnfield.theory.tiles import head_matrix
@@ -116,20 +117,14 @@ class PromptDetail:
         """(predicted, actual) after each block, [blocks, T, w]. The prediction has every head
         substituted in `mode`, so by default it uses nothing but the prompt's token types."""
         require_mode(mode)
-        heads = range(self._field.architecture.heads)
+        heads = dict.fromkeys(self._field.layers, range(self._field.architecture.heads))
 
-        def run(attend: Callable[[int, Attention], Tensor]) -> Tensor:
-            states = [self._model.embed(self._ids)]
-            for layer in range(rollout_depth(self._field)):
-                states.append(
-                    self._model.block(layer, states[-1], self._ids, partial(attend, layer))
-                )
-            return torch.cat(states[1:]).to("cpu", self._model.precision)
+        def run(attend: AttendByLayer) -> Tensor:
+            layers = range(rollout_depth(self._field))
+            states = list(block_outputs(self._model, self._ids, attend, layers))
+            return torch.cat(states).to("cpu", self._model.precision)
 
-        return (
-            run(lambda layer, real: substituted(self._expectation, layer, mode, heads, None, real)),
-            run(lambda _, real: real.output()),
-        )
+        return run(partial(substituted, self._expectation, mode, heads, None)), run(intact)
 
     def geometry(self, mode: Mode = "context") -> "pd.DataFrame":
         """Predicted against actual representation for each layer and token.
@@ -181,15 +176,6 @@ class PromptDetail:
 
     @torch.no_grad()
     def _attentions(self) -> Iterator[tuple[int, Attention]]:
-        seen: list[Any] = []
-
-        def keep(attention: Attention) -> Tensor:
-            seen.append(attention)
-            return attention.output()
-
-        residual = self._model.embed(self._ids)
-        for layer in range(self._field.depth):
-            residual = self._model.block(layer, residual, self._ids, keep)
+        for layer, attention in enumerate(attentions(self._model, self._ids, self._field.depth)):
             if layer in self._field.layers:
-                yield layer, seen[0]
-            seen.clear()
+                yield layer, attention

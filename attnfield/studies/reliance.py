@@ -14,9 +14,9 @@ from attnfield.prompts import Prompt, mean_losses
 from attnfield.result import Result, interval_columns
 from attnfield.studies.deviation import prompt_sums
 from attnfield.theory import metrics
-from attnfield.theory.corpus_kernel import ratio
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.progress import track
+from attnfield.theory.ratio import ratio
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

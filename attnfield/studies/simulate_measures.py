@@ -10,6 +10,10 @@ from scipy.stats import sem
 from attnfield.simulator.synthetic import Language, Markov, SyntheticModel, Zipf, measure
 from attnfield.simulator.synthetic.parts import InductionMatch
 from attnfield.theory import closed_forms, rollout
+from attnfield.theory.blocks import (
+    attentions,
+    block_outputs,
+)
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.tiles import head_matrix
 from attnfield.theory.windows import batches
@@ -60,7 +64,7 @@ def _match_sums(model: SyntheticModel, batch: torch.Tensor) -> dict[tuple[int, i
     )
     count, others = matches.sum(2), visible.sum(1) - matches.sum(2)
     sums = {}
-    for layer, attention in enumerate(measure.attentions(model, batch)):
+    for layer, attention in enumerate(attentions(model, batch, model.architecture.layers)):
         for index, head in enumerate(model.heads[layer]):
             parts = [part for part in head.parts if isinstance(part, InductionMatch)]
             if not parts:
@@ -113,9 +117,8 @@ def rollout_rows(model: SyntheticModel, language: Language, tokens: np.ndarray) 
     directions, first = torch.nn.functional.normalize(moves, dim=2), int(field.types.has_start)
     along = []
     for batch in batches(held_out, measure.BATCH_TOKENS):
-        residual, text, by_layer = model.embed(batch), batch[:, first:], []
-        for layer, direction in enumerate(directions):
-            residual = model.block(layer, residual, batch)
+        text, by_layer = batch[:, first:], []
+        for residual, direction in zip(block_outputs(model, batch), directions, strict=True):
             by_layer.append(((residual[:, first:] - inputs[text]) * direction[text]).sum(2).mean(1))
         along.append(torch.stack(by_layer))
     for layer, draws in enumerate(torch.cat(along, dim=1).numpy()):

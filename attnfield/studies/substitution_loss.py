@@ -11,14 +11,17 @@ from torch import Tensor
 
 from attnfield.heads import Heads, chosen_heads
 from attnfield.pairing import FieldLike, ModelOptions, Pairing, pair
-from attnfield.prompts import run_blocks
 from attnfield.result import Result, interval_columns
-from attnfield.studies.substitute import attend_substituted, position_mask
 from attnfield.text import checked
+from attnfield.theory.blocks import (
+    AttendByLayer,
+    intact,
+    run_blocks,
+)
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.metrics import bootstrap_mean
 from attnfield.theory.progress import track
-from attnfield.theory.substitution import MODES, Mode, require_mode
+from attnfield.theory.substitution import MODES, Mode, position_mask, require_mode, substituted
 from attnfield.theory.windows import batch_tokens, batches
 
 if TYPE_CHECKING:
@@ -124,7 +127,8 @@ def _losses(
     decoder, field, found = pairing.decoder, pairing.mean_field, []
     depth = field.architecture.layers
 
-    def mean_loss(residual: Tensor, tokens: Tensor) -> Tensor:
+    def mean_loss(tokens: Tensor, attend: AttendByLayer, first: int, inputs: Tensor) -> Tensor:
+        residual = run_blocks(decoder, tokens, attend, range(first, depth), inputs)
         return decoder.losses(residual[:, :-1], tokens[:, 1:]).mean(1)
 
     for batch in batches(windows, batch_tokens(decoder.device), "Substituting"):
@@ -132,15 +136,15 @@ def _losses(
         expectation = Expectation(decoder, field, tokens)
         lengths = torch.full_like(tokens[:, 0], tokens.shape[1])
         where = position_mask(positions, lengths, tokens.shape[1])
-        intact, reached, losses = decoder.embed(tokens), 0, []
+        clean, reached, losses = decoder.embed(tokens), 0, []
         for mode, chosen in track(trials, "Heads" if len(trials) > len(MODES) else None):
-            for layer in range(reached, reached := min(chosen, default=depth)):
-                intact = decoder.block(layer, intact, tokens)
-            residual = intact
-            for layer in range(reached, depth):
-                attend = partial(attend_substituted, expectation, mode, chosen, where, layer)
-                residual = decoder.block(layer, residual, tokens, attend)
-            losses.append(mean_loss(residual, tokens))
-        losses.insert(0, mean_loss(run_blocks(decoder, tokens, intact, reached), tokens))
+            first = min(chosen, default=depth)
+            clean, reached = (
+                run_blocks(decoder, tokens, intact, range(reached, first), clean),
+                first,
+            )
+            attend = partial(substituted, expectation, mode, chosen, where)
+            losses.append(mean_loss(tokens, attend, first, clean))
+        losses.insert(0, mean_loss(tokens, intact, reached, clean))
         found.append(torch.stack(losses).double().cpu().numpy())
     return meta, np.hstack(found)

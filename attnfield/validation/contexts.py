@@ -9,6 +9,7 @@ from torch import Tensor
 from attnfield.simulator import synthetic
 from attnfield.simulator.synthetic import Head, SyntheticModel, measure
 from attnfield.theory import closed_forms, deviation
+from attnfield.theory.blocks import attentions
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.tiles import head_matrix
 from attnfield.validation import curves
@@ -55,7 +56,7 @@ def split_checks(seed: int) -> Iterator[Check]:
     mixed = Head(*planted.parts, synthetic.Content(seed=seed), synthetic.Noise(seed=seed))
     case = planted_case(seed, SyntheticModel(types, mixed, positional=1, seed=seed))
     real, expected = _patterns(case)
-    values, means = measure.attentions(case.model, case.tokens)[0].values[0], case.values(0)[0]
+    values, means = next(attentions(case.model, case.tokens, 1)).values[0], case.values(0)[0]
     total, routing, interaction = (
         term @ case.model.output_maps(0)[0]
         for term in (
@@ -80,7 +81,7 @@ def induction_checks(seed: int) -> Iterator[Check]:
 
 def _patterns(case: Expectation) -> tuple[Tensor, Tensor]:
     """A and Â of the first head, each [B, T, T]."""
-    real, shape = measure.attentions(case.model, case.tokens)[0], case.tokens.shape
+    real, shape = next(attentions(case.model, case.tokens, 1)), case.tokens.shape
     return head_matrix(real.tiles(), 0, *shape), head_matrix(case.tiles(0), 0, *shape)
 
 

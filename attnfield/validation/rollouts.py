@@ -8,6 +8,7 @@ import torch
 from attnfield.simulator import synthetic
 from attnfield.simulator.synthetic import Head, SyntheticModel, measure
 from attnfield.theory import closed_forms, rollout
+from attnfield.theory.blocks import attentions
 from attnfield.theory.tiles import head_matrix
 from attnfield.validation import curves
 from attnfield.validation.check import Check, worst_entry
@@ -32,7 +33,7 @@ def one_step_checks(seed: int) -> Iterator[Check]:
     yield worst_entry("uniform control: exact for uniform heads", control, measured)
 
     model = SyntheticModel(types, heads, layers=2, norm=True, mlp=1, seed=seed)
-    second = measure.attentions(model, torch.from_numpy(tokens))[1]
+    _, second = attentions(model, torch.from_numpy(tokens), 2)
     case = head_matrix(second.tiles(), 0, *tokens.shape).numpy(), tokens, second.values[0].numpy()
     terms = closed_forms.one_step_terms(*case), synthetic.simulate_one_step_terms(*case)
     names = "K @ mean values", "attention-value covariance"

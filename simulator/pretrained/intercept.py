@@ -13,10 +13,12 @@ from transformers import PreTrainedModel
 
 from attnfield.simulator.pretrained.attention import IMPLEMENTATION, SoftmaxAttention
 from attnfield.simulator.pretrained.decoder import blocks_of
+from attnfield.theory.blocks import (
+    AttendByLayer,
+)
 from attnfield.theory.errors import AttnfieldError
-from attnfield.theory.model import Attention
 
-Plan = Callable[[Tensor, Tensor], Callable[[int, Attention], Tensor]]
+Plan = Callable[[Tensor, Tensor], AttendByLayer]
 """From a call's windows [B, T] and their lengths [B] to what each layer's heads put out."""
 
 
@@ -78,7 +80,7 @@ def _windows(kwargs: dict[str, Any], start_token: int) -> tuple[Tensor, Tensor |
 
 
 def _unpadded(
-    attend: Callable[[int, Attention], Tensor],
+    attend: AttendByLayer,
     order: Tensor | None,
     layer: int,
     attention: SoftmaxAttention,

@@ -14,7 +14,7 @@ from attnfield.theory.deviation import Energies, batch_energies, output_metrics
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
-from attnfield.theory.model import Attention, Model
+from attnfield.theory.settings import Settings
 from attnfield.theory.type_table import count_tokens
 from attnfield.theory.windows import batches
 
@@ -63,7 +63,7 @@ def kernel_matrix(field: MeanField, types: int, layer: int = 0, head: int = 0) -
 def kernel_matrices(model: SyntheticModel, tokens: np.ndarray) -> Floats:
     """Every head's `kernel_matrix`, [layers, heads, types, types], without the rest of a fit."""
     shape, count = model.architecture, model.types
-    types = estimator.count_types(model, tokens, estimator.Settings(classes=shape.vocabulary))
+    types = estimator.count_types(model, tokens, Settings(classes=shape.vocabulary))
     rows = types.row_of_id[:count]
     present, rows = rows < types.seen, rows.clamp_max(types.seen - 1)
     found = torch.empty(shape.layers, shape.heads, count, count, dtype=model.precision)
@@ -92,20 +92,6 @@ def measure_kernels(model: SyntheticModel, tokens: np.ndarray, shards: int = SHA
         for table in ratio_estimate(np.array(masses), np.array(counts))[:2]
     )
     return Estimate(value, error, shards)
-
-
-def attentions(model: Model, tokens: torch.Tensor) -> list[Attention]:
-    """Each layer's attention on one batch, [B, T]."""
-    found = []
-
-    def attend(attention: Attention) -> torch.Tensor:
-        found.append(attention)
-        return attention.output()
-
-    residual = model.embed(tokens)
-    for layer in range(model.architecture.layers):
-        residual = model.block(layer, residual, tokens, attend)
-    return found
 
 
 def expectations(

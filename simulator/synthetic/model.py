@@ -13,6 +13,9 @@ from attnfield.simulator.synthetic.attention import LayerLogits, SyntheticAttent
 from attnfield.simulator.synthetic.fingerprint import fingerprint
 from attnfield.simulator.synthetic.head import Head
 from attnfield.simulator.synthetic.languages import generator
+from attnfield.theory.blocks import (
+    run_blocks,
+)
 from attnfield.theory.closed_forms.arguments import finite_array, finite_number, whole_number
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Architecture, Attend, own_output
@@ -142,11 +145,7 @@ class SyntheticModel:
 
     def forward(self, tokens: Tensor | np.ndarray) -> Tensor:
         """The residual after the last block, [B, T] -> [B, T, w]."""
-        ids = torch.as_tensor(tokens)
-        residual = self.embed(ids)
-        for layer in range(self.architecture.layers):
-            residual = self.block(layer, residual, ids)
-        return residual
+        return run_blocks(self, torch.as_tensor(tokens))
 
     def output_maps(self, layer: int) -> Tensor:
         return self.weights[layer].output.unflatten(0, (self.architecture.heads, -1))
