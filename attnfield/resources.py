@@ -46,7 +46,7 @@ def needs(
     stored = means + item * (2 * pairs + per_type + heads * classes * shape.head_dim)
     wide = 8 * min(seen, WIDE_ROWS) * (value_size + centroid_size)
     one_layer = BYTES_PER_PAIR * pairs // len(layers)
-    working = wide + 4 * per_type + 2 * one_layer + _ACTIVATION_BYTES * batch * shape.width
+    working = wide + 4 * per_type + 3 * one_layer + _ACTIVATION_BYTES * batch * shape.width
     return Needs(stored + working, stored)
 
 

@@ -14,7 +14,8 @@ from attnfield.theory import metrics, rollout
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.classes import assign_classes, default_class_count
 from attnfield.theory.estimator import estimate
-from attnfield.theory.tiles import Span, Tile, head_matrix, matmul
+from attnfield.theory.products import matmul
+from attnfield.theory.tiles import Span, Tile, head_matrix
 from attnfield.theory.type_means import WIDE_ROWS, Groups, TypeMeans
 from attnfield.theory.type_table import Labels
 

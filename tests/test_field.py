@@ -287,3 +287,10 @@ def test_two_windows_of_text_are_enough(folder, seed):
         folder / "model", tiny.documents(seed=seed), context=128, max_tokens=254, rounds=1
     )
     assert field.meta["tokens"] == field.meta["kept_back_tokens"] == 127
+
+
+def test_the_memory_order_of_token_ids_does_not_matter():
+    model, ids = tiny.model("gpt2"), tiny.windows(12)
+    by_row, by_column = (af.fit(model, x, rounds=1) for x in (ids, np.asfortranarray(ids)))
+    assert torch.equal(by_row.mean_field.centroids, by_column.mean_field.centroids)
+    assert np.array_equal(by_row.text_sketch, by_column.text_sketch)

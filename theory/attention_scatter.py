@@ -106,15 +106,15 @@ def _add_by_key(
     """One head's weights in one window, [Q, K], by the offset and the type of ordinary keys."""
     (queries, keys), (first_query, first_key, last_key, rows) = weights.shape, where
     # Sums of no more terms than a tile has rows, so the tile's own precision will do.
-    by_key, by_offset = np.zeros(keys, weights.dtype), np.zeros(keys + queries, weights.dtype)
+    on_key, on_offset = np.zeros(keys, weights.dtype), np.zeros(keys + queries, weights.dtype)
     for q in range(queries):
-        i, row, shifted = first_query + q, weights[q], by_offset[queries - 1 - q :]
+        i, row, shifted = first_query + q, weights[q], on_offset[queries - 1 - q :]
         for low, high in ((first_key, i), (i + 1, last_key)):
             for j in range(np.uint64(low), np.uint64(high)):
-                by_key[j] += row[j]
+                on_key[j] += row[j]
                 shifted[j] += row[j]
     for j in range(keys):
-        received[rows[j]] += by_key[j]
+        received[rows[j]] += on_key[j]
     farthest = offset[len(offset) // 2 - (first_query + queries - 1) :]
     for j in range(keys + queries - 1):
-        farthest[j] += by_offset[j]
+        farthest[j] += on_offset[j]

@@ -11,7 +11,8 @@ from torch import Tensor
 from attnfield.theory import backend, memory
 from attnfield.theory.attention_scatter import add_tile
 from attnfield.theory.model import Attention
-from attnfield.theory.tiles import Tile, group_size, mix
+from attnfield.theory.products import mix
+from attnfield.theory.tiles import Tile, group_size
 from attnfield.theory.type_table import Labels
 
 
@@ -84,13 +85,13 @@ class AttentionSums(NamedTuple):
             return
         pair, *others = (table.numpy() for table in self)
         pair, size = pair.reshape(self.heads, self.classes, -1), group_size(self.heads)
-        rows, classes = labels.rows.numpy(), labels.classes.contiguous().numpy()
+        rows, classes = labels.rows.numpy(), labels.classes.long().contiguous().numpy()
         mask, threads = (labels.has_start, labels.causal), backend.threads()
         for tile in tiles:
             heads, windows, queries, _ = tile.span
             where = queries.start, rows[windows], classes[windows], *mask
             tables = (table[heads] for table in (pair, *others))
-            add_tile(tile.weights.numpy(), *where, by_key, size, threads, *tables)
+            add_tile(tile.weights.contiguous().numpy(), *where, by_key, size, threads, *tables)
             yield tile
 
     def record(self, labels: Labels, attention: Attention) -> Tensor:

@@ -1,6 +1,7 @@
 """Fitting the context kernel to the measured sums. It needs token ids but no model."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,43 +10,83 @@ from attnfield.theory import memory
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.context_kernel import ContextKernel
 from attnfield.theory.ratio import ratio
+from attnfield.theory.shard import Shard
+from attnfield.theory.type_table import TypeTable
+from attnfield.theory.windows import Windows, batches
 
 CONVERGED_ROUNDS = 60
 CHEAP_WEIGHTS = 3e7
 """Attention weights in a corpus up to which a fit iterates to convergence unasked."""
 
-Implied = Callable[[ContextKernel, bool], AttentionSums]
-"""The sums, by class, that a kernel's Â gives on the fitted windows; by offset if asked."""
+
+class FittedText(NamedTuple):
+    """The windows that the sums were measured on, of which this process takes its shard."""
+
+    types: TypeTable
+    windows: Windows
+    causal: bool
+    shard: Shard
+
+    def implied(self, kernel: ContextKernel, by_offset: bool) -> AttentionSums:
+        """The sums, by class, that a kernel's Â gives on these windows; by offset if asked."""
+        classes, device = self.types.class_count, kernel.pair.device
+        context = self.windows.shape[1]
+        sums = AttentionSums.zeros(len(kernel.pair), classes, classes, context, device)
+        for tokens in batches(self.shard.of(self.windows), 1 << 17):
+            labels = self.types.labels(tokens.to(device), self.causal)
+            sums.add(kernel.tiles(labels), labels._replace(rows=labels.classes), by_offset)
+        for table in sums:
+            self.shard.add_up(table)
+        return sums
+
+
+def by_class(sums: AttentionSums, types: TypeTable) -> AttentionSums:
+    """With the queries' types pooled into classes, as both fits take their sums."""
+
+    def pooled(table: Tensor) -> Tensor:
+        return types.pool(table.T.contiguous()).T.contiguous()
+
+    return sums._replace(own=pooled(sums.own), start=pooled(sums.start))
 
 
 def fit_max_entropy(
     measured: AttentionSums,
     counts: AttentionSums,
-    implied: Implied,
+    text: FittedText,
     rounds: int,
     shrinkage: float,
     dtype: torch.dtype,
 ) -> ContextKernel:
     """The maximum-entropy Â that reproduces `measured`, by iterative scaling.
 
-    Both sums are by class. `counts` has one head, which gives 1 to every visible key.
+    `counts` has one head, which gives 1 to every visible key.
     """
     mass = measured.pair_by_head(dtype)
-    pair, start = mass.new_ones(len(mass), 1, 1), mass.new_ones(measured.start.shape)
-    offset = ratio(measured.offset, counts.offset).to(dtype)
-    by_position = ratio(measured.start_by_position, counts.start_by_position).to(dtype)
-    own = ratio(measured.own, counts.own).to(dtype)
 
-    for remaining in reversed(range(rounds)):
-        sums = implied(ContextKernel(pair, offset, own, start, by_position), False)
-        pair = _pair_weights(mass, sums.pair_by_head(dtype), shrinkage, pair)
-        own = _class_weights(measured.own, ratio(sums.own, own), shrinkage, own).to(dtype)
-        start = _class_weights(measured.start, ratio(sums.start, start), shrinkage, start).to(dtype)
-        if remaining:
-            sums = implied(ContextKernel(pair, offset, own, start, by_position), True)
-            offset *= ratio(measured.offset, sums.offset)
-            by_position *= ratio(measured.start_by_position, sums.start_by_position)
-    return ContextKernel(pair, offset, own, start, by_position)
+    def match_classes(old: ContextKernel) -> ContextKernel:
+        sums = text.implied(old, by_offset=False)
+        pair = _pair_weights(mass, sums.pair_by_head(dtype), shrinkage, old.pair)
+        own = _class_weights(measured.own, ratio(sums.own, old.own), shrinkage, old.own)
+        start = _class_weights(measured.start, ratio(sums.start, old.start), shrinkage, old.start)
+        return replace(old, pair=pair, own=own.to(dtype), start=start.to(dtype))
+
+    def match_positions(old: ContextKernel) -> ContextKernel:
+        sums = text.implied(old, by_offset=True)
+        offset = old.offset * ratio(measured.offset, sums.offset)
+        start = old.start_by_position * ratio(measured.start_by_position, sums.start_by_position)
+        return replace(old, offset=offset.to(dtype), start_by_position=start.to(dtype))
+
+    kernel = ContextKernel(
+        mass.new_ones(len(mass), 1, 1),
+        ratio(measured.offset, counts.offset).to(dtype),
+        ratio(measured.own, counts.own).to(dtype),
+        mass.new_ones(measured.start.shape),
+        ratio(measured.start_by_position, counts.start_by_position).to(dtype),
+    )
+    for _ in range(rounds - 1):
+        kernel = match_classes(kernel)
+        kernel = match_positions(kernel)
+    return match_classes(kernel)
 
 
 def fit_pair_mean(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attnfield.theory.attention_sums import AttentionSums
+from attnfield.theory.products import matmul
 from attnfield.theory.ratio import ratio
-from attnfield.theory.tiles import matmul
 from attnfield.theory.type_table import TypeTable
 
 

@@ -18,7 +18,7 @@ from attnfield.theory.blocks import (
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
-from attnfield.theory.tiles import matmul, mix
+from attnfield.theory.products import matmul, mix
 
 
 class Terms(NamedTuple):

@@ -12,6 +12,7 @@ from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.baseline import measure_baselines
 from attnfield.theory.blocks import run_blocks
 from attnfield.theory.classes import assign_classes, default_class_count
+from attnfield.theory.context_fit import FittedText
 from attnfield.theory.corpus_kernel import CorpusKernel
 from attnfield.theory.corpus_sums import CorpusSums
 from attnfield.theory.errors import AttnfieldError
@@ -111,8 +112,9 @@ def finish(
         raise AttnfieldError(
             "the model's activations are not finite: check its weights, or use --dtype float32"
         )
+    fitted = FittedText(types, windows, model.architecture.causal, shard)
     layers = {
-        layer: layer_field(sums, layer, types, windows, settings, shard)
+        layer: layer_field(sums, layer, fitted, settings)
         for layer in track(list(sums.attention), "Fitting kernels")
     }
     flat = {key: control_kernels(sums, key, types) for key in sums.flat}

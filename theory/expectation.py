@@ -9,7 +9,8 @@ from torch import Tensor
 from attnfield.theory.blocks import attention_of
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
-from attnfield.theory.tiles import Tile, mix
+from attnfield.theory.products import mix
+from attnfield.theory.tiles import Tile
 
 
 class Expectation:

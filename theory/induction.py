@@ -1,10 +1,9 @@
 """How much of a head's attention goes to the token after an earlier copy of the query."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
+from attnfield.theory.blocks import run_blocks
 from attnfield.theory.model import Attention, Model
 
 
@@ -24,7 +23,5 @@ def induction_scores(model: Model, tokens: Tensor, marked: Tensor) -> Tensor:
             )
         return attention.output()
 
-    residual = model.embed(tokens)
-    for layer in range(shape.layers):
-        residual = model.block(layer, residual, tokens, partial(attend, layer))
+    run_blocks(model, tokens, attend)
     return sums / marked.sum()

@@ -18,7 +18,7 @@ from attnfield.theory.controls import permutations
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
-from attnfield.theory.tiles import mix
+from attnfield.theory.products import mix
 from attnfield.theory.type_means import Groups, TypeMeans
 from attnfield.theory.type_table import Labels
 from attnfield.theory.windows import Windows, batch_tokens, batches

@@ -44,7 +44,7 @@ class Rows:
 
 
 def batch_tokens(device: torch.device) -> int:
-    """On the CPU, larger activations are mapped afresh by the allocator at every use."""
+    """On the CPU, an activation of more than 32 MiB is mapped afresh at every use."""
     return 2048 if device.type == "cpu" else 16384
 
 
@@ -52,7 +52,7 @@ def batches(windows: Windows, tokens: int, label: str | None = None) -> Iterator
     """[B, T] CPU tensors of about `tokens` ids each."""
     step = max(1, tokens // windows.shape[1])
     for first in track(range(0, len(windows), step), label):
-        yield torch.tensor(windows[first : first + step], dtype=torch.int64)
+        yield torch.tensor(windows[first : first + step], dtype=torch.int64).contiguous()
 
 
 def digest(windows: Windows) -> str:

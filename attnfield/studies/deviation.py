@@ -1,31 +1,25 @@
 """How far each head departs from its mean field on some prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from attnfield import probes
 from attnfield.corpus import read_pairs
 from attnfield.pairing import FieldLike, ModelOptions, Pairing, pair
-from attnfield.prompts import Prompt, prompt_batches, read_prompts
+from attnfield.prompts import Prompt, read_prompts
 from attnfield.result import Result
-from attnfield.studies.prompt_detail import PromptDetail, shares
-from attnfield.theory.deviation import Energies, batch_energies, output_metrics
+from attnfield.studies.deviation_scores import head_rows
+from attnfield.studies.prompt_detail import PromptDetail
 from attnfield.theory.errors import AttnfieldError
-from attnfield.theory.expectation import Expectation
-from attnfield.theory.ratio import ratio
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
     from attnfield.figures.token_view import TokenView
-
-_Z_95 = 1.96
 
 
 @dataclass(repr=False)
@@ -107,17 +101,15 @@ class Deviation(Result):
         return view_fragment(self.view(), self._note(0))
 
     def _note(self, prompt: int) -> str:
-        notes = {
-            f"The map covers {len(self.prompts)} prompts; the text is number {prompt + 1}.": len(
-                self.prompts
-            )
-            > 1,
-            f"The field was fitted on other weights ({self.meta['fitted_model']}).": self.meta[
-                "other_weights"
-            ],
-            "The field was fitted to this text, so scores are too low.": self.meta["in_sample"],
-        }
-        return " ".join(note for note, applies in notes.items() if applies)
+        notes = []
+        if len(self.prompts) > 1:
+            count = len(self.prompts)
+            notes.append(f"The map covers {count} prompts; the text is number {prompt + 1}.")
+        if self.meta["other_weights"]:
+            notes.append(f"The field was fitted on other weights ({self.meta['fitted_model']}).")
+        if self.meta["in_sample"]:
+            notes.append("The field was fitted to this text, so scores are too low.")
+        return " ".join(notes)
 
 
 def deviation(
@@ -171,7 +163,7 @@ def deviation(
         prompts = [prompt.at(positions) for prompt in prompts]
     pairing.field.mean_field.require_length(max(len(prompt.ids) for prompt in prompts))
 
-    rows = _head_rows(pairing, prompts)
+    rows = head_rows(pairing, prompts)
     types = pairing.field.mean_field.types
     measured = np.concatenate([prompt.ids[prompt.marked] for prompt in prompts])
     joined = np.concatenate([prompts[0].ids[:1], *(prompt.ids[1:] for prompt in prompts)])
@@ -184,44 +176,3 @@ def deviation(
     meta["unseen_tokens"] = int((types.row_of_id.cpu()[measured] >= types.seen).sum())
     meta["mean_score"] = float(np.mean([row["score"] for row in rows]))
     return Deviation(meta, rows, pairing, prompts)
-
-
-def prompt_sums(pairing: Pairing, prompts: Sequence[Prompt]) -> Iterator[tuple[list[int], Tensor]]:
-    """For each batch, its prompts' numbers and [6, layers, H, B]: the five `Energies` and the
-    baseline, each summed over a prompt's marked positions."""
-    model, field = pairing.model, pairing.mean_field
-    output_metric, baselines = output_metrics(model, field), field.baselines
-    for indices, tokens, marked in prompt_batches(model, prompts, "Measuring deviation"):
-        found = batch_energies(Expectation(model, field, tokens), output_metric)
-        parts = (*found, baselines[:, :, None, : tokens.shape[1]])
-        yield indices, torch.stack([(part * marked).sum(-1) for part in parts]).double().cpu()
-
-
-def _head_rows(pairing: Pairing, prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
-    sums, moments = torch.zeros((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
-    for _, found in prompt_sums(pairing, prompts):
-        top, bottom = found[0], found[-1]
-        sums = sums + found.sum(-1)
-        moments = moments + torch.stack([top * top, top * bottom, bottom * bottom]).sum(-1)
-    energies, baseline, count = Energies(*sums[:-1]), sums[-1], len(prompts)
-    tokens = sum(len(prompt.marked) for prompt in prompts)
-    score = ratio(energies.total, baseline)
-    # The standard error of a ratio of sums, from moments, so that no prompt has to be kept.
-    scatter = (moments[0] - 2 * score * moments[1] + score**2 * moments[2]).clamp_min(0)
-    error = ratio((scatter * count / max(1, count - 1)).sqrt(), baseline)
-    margin = _Z_95 * error if count > 1 else torch.nan
-    columns = {
-        "score": score,
-        "score_low": (score - margin).clamp_min(0),
-        "score_high": score + margin,
-        **shares(energies),
-        "routing_energy": ratio(energies.routing_alone, energies.output),
-        "energy": energies.total / tokens,
-        "output_energy": energies.output / tokens,
-    }
-    tables = {name: table.tolist() for name, table in columns.items()}
-    return [
-        {"layer": layer, "head": head, **{name: table[row][head] for name, table in tables.items()}}
-        for row, layer in enumerate(pairing.mean_field.layers)
-        for head in range(score.shape[1])
-    ]

@@ -23,6 +23,7 @@ from attnfield.text import Text, checked, read_text
 from attnfield.theory import estimator
 from attnfield.theory.classes import DEFAULT_TABLE_BUDGET
 from attnfield.theory.settings import Settings
+from attnfield.theory.tiles import group_size
 from attnfield.theory.type_table import TypeTable
 from attnfield.theory.windows import Windows, digest
 
@@ -126,6 +127,10 @@ def _describe(
 
 def _job(meta: dict[str, Any], types: TypeTable, windows: Windows) -> str:
     """A hash of everything that the sums and their layout depend on."""
-    keys = "attnfield_version", "weights_fingerprint", "behaviour", "dtype", "architecture"
-    facts = [*(meta[key] for key in keys), meta["settings"]["layers"], digest(windows)]
+    facts = [meta[key] for key in ("weights_fingerprint", "behaviour", "dtype", "architecture")]
+    facts += [
+        meta["settings"]["layers"],
+        group_size(meta["architecture"]["heads"]),
+        digest(windows),
+    ]
     return xxhash.xxh3_64_hexdigest(json.dumps(facts).encode() + types.classes.numpy().tobytes())

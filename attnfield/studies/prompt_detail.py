@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnfield.pairing import Pairing
+from attnfield.studies.deviation_scores import shares
 from attnfield.theory import metrics
 from attnfield.theory.blocks import AttendByLayer, attentions, block_outputs, intact
 from attnfield.theory.deviation import Energies, batch_energies, deviations, output_metrics
@@ -25,13 +26,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from attnfield.figures.token_view import TokenView
-
-
-def shares(energies: Energies) -> dict[str, Tensor]:
-    """Each term's ⟨term, δ⟩ / ‖δ‖². Where δ = 0 all of it is put down to `values`."""
-    routing = ratio(energies.routing, energies.total)
-    interaction = ratio(energies.interaction, energies.total)
-    return {"routing": routing, "values": 1 - routing, "interaction": interaction}
 
 
 class PromptDetail:

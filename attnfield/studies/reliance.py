@@ -12,7 +12,7 @@ from attnfield.corpus import read_pairs
 from attnfield.pairing import FieldLike, ModelOptions, Pairing, pair
 from attnfield.prompts import Prompt, mean_losses
 from attnfield.result import Result, interval_columns
-from attnfield.studies.deviation import prompt_sums
+from attnfield.studies.deviation_scores import prompt_sums
 from attnfield.theory import metrics
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.progress import track

@@ -13,8 +13,8 @@ from attnfield import probes
 from attnfield.pairing import pair
 from attnfield.progress import quiet_stages
 from attnfield.result_cache import cached, model_state
-from attnfield.studies.dynamics import Training, checkpoint_row, onsets
 from attnfield.studies.fit import fit
+from attnfield.studies.training_curve import Training, checkpoint_row, onsets
 from attnfield.subject import Device, DType, open_subject
 from attnfield.text import Text, checked, read_text
 from attnfield.theory.errors import AttnfieldError

@@ -8,8 +8,8 @@ from attnfield.prompts import Prompt, mean_losses
 from attnfield.simulator.pretrained.loading import choose_device
 from attnfield.simulator.pretrained.toy_training import train
 from attnfield.simulator.synthetic import Induction
-from attnfield.studies.dynamics import Training, checkpoint_row, onsets
 from attnfield.studies.fit import fit
+from attnfield.studies.training_curve import Training, checkpoint_row, onsets
 from attnfield.subject import Device
 from attnfield.text import Text
 from attnfield.theory.errors import AttnfieldError

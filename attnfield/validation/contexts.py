@@ -20,7 +20,7 @@ def planted_case(seed: int, model: SyntheticModel, **settings: object) -> Expect
     """The converged mean field of `model`, on held-out windows."""
     start = model.architecture.start_token is not None
     tokens = curves.planted_language(seed).sample(288, 12, seed, start)
-    field = measure.fit(model, tokens[:256], measure.CONVERGED_ROUNDS, **settings)
+    field = measure.fit(model, tokens[:256], measure.EXACT_ROUNDS, **settings)
     return Expectation(model, field, torch.from_numpy(tokens[256:]))
 
 

@@ -13,7 +13,8 @@ from transformers import AttentionInterface
 from attnfield.simulator.fast_softmax import causal_softmax
 from attnfield.theory import backend
 from attnfield.theory.model import Attend, own_output
-from attnfield.theory.tiles import RightFactor, Tile, mix, needs_gradient, spans, visible
+from attnfield.theory.products import RightFactor, mix, needs_gradient
+from attnfield.theory.tiles import Tile, spans, visible
 
 IMPLEMENTATION = "attnfield"
 

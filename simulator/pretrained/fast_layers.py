@@ -33,8 +33,8 @@ def weight_of(linear: nn.Module) -> Tensor:
     return weight.T if isinstance(linear, Conv1D) else weight
 
 
-class OneDnnLinear:
-    """A linear layer's `forward` through oneDNN, by the operators that torch.compile emits."""
+class FastLinear:
+    """A linear layer's `forward`: below `row_limit`, by the oneDNN operators of torch.compile."""
 
     def __init__(self, linear: nn.Module, row_limit: float, may_pack: bool):
         self.weight = weight_of(linear).detach()
@@ -80,12 +80,12 @@ def accelerate(model: nn.Module, blocks: list[nn.Module], family: Family) -> Non
         if _FUSED.get(type(module)) == _GELU_TANH:
             module.forward = gelu
         elif row_limit and type(module) in (nn.Linear, Conv1D):
-            module.forward = OneDnnLinear(module, row_limit, may_pack)
+            module.forward = FastLinear(module, row_limit, may_pack)
     for block in blocks if always and family.activated else ():
         linear, activation = map(block.get_submodule, family.activated or ())
         watched = (
             linear._forward_hooks or activation._forward_pre_hooks or activation._forward_hooks
         )
-        if isinstance(linear.forward, OneDnnLinear) and type(activation) in _FUSED and not watched:
+        if isinstance(linear.forward, FastLinear) and type(activation) in _FUSED and not watched:
             linear.forward.activation = _FUSED[type(activation)]
             activation.forward = nn.Identity().forward

@@ -14,7 +14,8 @@ from attnfield.simulator.synthetic.softmax import Tables, fill_tile
 from attnfield.theory import backend
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Architecture
-from attnfield.theory.tiles import RightFactor, Span, Tile, mix, spans
+from attnfield.theory.products import RightFactor, mix
+from attnfield.theory.tiles import Span, Tile, spans
 
 
 class LayerLogits:

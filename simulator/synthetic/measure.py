@@ -20,7 +20,7 @@ from attnfield.theory.windows import batches
 
 SHARDS = 32
 BATCH_TOKENS = 1 << 14
-CONVERGED_ROUNDS = 100
+EXACT_ROUNDS = 100
 
 
 class Estimate(NamedTuple):
@@ -37,7 +37,7 @@ def ratio_estimate(sums: Floats, counts: Floats) -> Estimate:
 
 
 def fit(
-    model: SyntheticModel, tokens: np.ndarray, rounds: int = CONVERGED_ROUNDS, **settings: object
+    model: SyntheticModel, tokens: np.ndarray, rounds: int = EXACT_ROUNDS, **settings: object
 ) -> MeanField:
     """The estimator with one class to a type and no shrinkage. `rounds` affects Â alone."""
     plain = {"classes": model.architecture.vocabulary, "shrinkage": 0, "batch_tokens": BATCH_TOKENS}

@@ -10,7 +10,8 @@ from torch import Tensor
 from attnfield.simulator.synthetic.head import Head
 from attnfield.simulator.synthetic.model import SyntheticModel
 from attnfield.theory.model import Attend, own_output
-from attnfield.theory.tiles import Tile, mix, spans
+from attnfield.theory.products import mix
+from attnfield.theory.tiles import Tile, spans
 
 
 @dataclass(frozen=True)
