@@ -18,7 +18,7 @@ def sdpa(attention):
 
 @torch.no_grad()
 def forward(decoder, windows, attend=own_output, first=0, loss=False):
-    """Blocks `first` on, with oneDNN linears and fused activations. Nothing is recorded.
+    """Blocks `first` on, with the fastest linear layers and activations. Nothing is recorded.
 
     On the CPU the default attention is our own tiled one, which is faster than `sdpa`.
     """

@@ -1,0 +1,174 @@
+"""What the suite times: the estimators beside their floors, and each command beside its call."""
+
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import attnfield as af
+from attnfield.pairing import pair
+from attnfield.text import read_text
+from attnfield.theory import rollout
+from benchmarks import floors
+
+SAMPLE, CONTEXT = 2048, 256
+SENTENCE = "When Mary and John went out, John gave it to"
+SPEC = min((Path(__file__).parents[1] / "examples").glob("*.toml"))
+
+
+def python_cases(subject, corpus, tokens):
+    """name -> (what it is set against, target, the work, a sample of the floor, floor / sample)."""
+    loaded, decoder = (subject.weights, subject.tokenizer.source), subject.decoder
+    windows, long = (
+        read_text(corpus, subject, n, 2 * tokens, 0).windows() for n in (CONTEXT, 1024)
+    )
+    windows, long = windows[tokens // CONTEXT :], long[: SAMPLE // 1024]
+    sample, scale = windows[: SAMPLE // CONTEXT], windows.size / SAMPLE
+    fit = partial(af.fit, loaded, corpus, max_tokens=tokens)
+    pairing = pair(fit(), model=subject)
+    field, layers = pairing.mean_field, decoder.architecture.layers
+    forward = partial(floors.forward, decoder, sample)
+    tenth, swept = windows[: max(1, len(windows) // 10)], (0, layers // 2, layers - 1)
+    quarter = torch.tensor(windows[: len(windows) // 4])
+
+    def stock():
+        with torch.no_grad():
+            for batch in quarter.split(2):
+                subject.weights.base_model(batch, use_cache=False)
+
+    def substituted():
+        with af.substitute(subject.weights, pairing.field):
+            stock()
+
+    def sweep_floor():
+        for first in (0, *swept):
+            floors.forward(decoder, tenth, first=first, loss=True)
+
+    plain = "plain forward"
+    cases = {
+        "`fit`": (plain, 1.15, fit, forward, scale),
+        "`fit`, windows of 1,024": (
+            plain,
+            1.15,
+            partial(fit, context=1024),
+            partial(floors.forward, decoder, long),
+            scale,
+        ),
+        "`fit`, bfloat16": ("our float32", 0.5, partial(fit, dtype="bfloat16"), fit, 1),
+        "centroid rollout": (
+            "forward, a token a type",
+            1.3,
+            lambda: rollout.centroid_rollout(decoder, field),
+            forward,
+            field.types.seen / SAMPLE,
+        ),
+        "ensemble rollout": (
+            plain,
+            1.1,
+            lambda: rollout.ensemble_rollout(decoder, field, windows),
+            forward,
+            scale,
+        ),
+        "`deviation`": (
+            plain,
+            1.6,
+            lambda: af.deviation(pairing, quarter),
+            forward,
+            quarter.numel() / SAMPLE,
+        ),
+        "`substitution_losses`": (
+            "2 forwards with loss",
+            1.1,
+            lambda: af.substitution_losses(pairing, quarter, modes=["context"]),
+            partial(forward, loss=True),
+            2 * quarter.numel() / SAMPLE,
+        ),
+        "`with substitute`": ("the same model, intact", 1.1, substituted, stock, 1),
+        "`head_sweep`": (
+            "remaining blocks and loss",
+            1.15,
+            lambda: af.head_sweep(
+                pairing, tenth, heads=[(n, 0) for n in swept], max_tokens=None, modes=["context"]
+            ),
+            sweep_floor,
+            1,
+        ),
+    }
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        del cases["`fit`, bfloat16"]
+    return pairing, cases
+
+
+def flags(**options):
+    return [x for name, value in options.items() for x in (f"--{name.replace('_', '-')}", value)]
+
+
+def command_cases(name, pairing, corpus, tokens, folder):
+    """name -> (the command's arguments, the same work from Python with the model loaded)."""
+    path, task, subject = folder / "field", folder / "task.json", pairing.subject
+    words = [word.strip() for word in pairing.field.to_frame().token if word.strip().isalpha()]
+    task.write_text(json.dumps([(word, word.upper()) for word in words[:24]]))
+    half, quarter, eighth = ({"max_tokens": tokens // part} for part in (2, 4, 8))
+    prompts, few = {"count": tokens // 512}, {"count": tokens // 1024}
+    new_folder = partial(tempfile.mkdtemp, dir=folder)  # Figures would find their cache.
+    return {
+        "fit": (
+            ["fit", corpus, "--overwrite", *flags(model=name, max_tokens=tokens, out=path)],
+            lambda: af.fit(subject, corpus, max_tokens=tokens, out=path, overwrite=True),
+        ),
+        "analyze": (
+            ["analyze", corpus, *flags(model=name, out=folder, **half)],
+            lambda: af.analyze(corpus, subject, out=folder, **half),
+        ),
+        "rollout": (
+            ["rollout", path, corpus, "--no-controls", *flags(**quarter)],
+            lambda: af.rollout(pairing, corpus, controls=False, **quarter),
+        ),
+        "error-budget": (
+            ["error-budget", corpus, *flags(model=name, **quarter)],
+            lambda: af.error_budget(subject, corpus, **quarter),
+        ),
+        "deviation --text": (
+            ["deviation", path, *flags(text=SENTENCE)],
+            lambda: af.deviation(pairing, SENTENCE),
+        ),
+        "deviation --probe": (
+            ["deviation", path, *flags(probe="induction", **prompts)],
+            lambda: af.deviation(pairing, probe="induction", **prompts),
+        ),
+        "reliance": (["reliance", path, *flags(**few)], lambda: af.reliance(pairing, **few)),
+        "substitute": (
+            ["substitute", path, corpus, *flags(modes="context", **eighth)],
+            lambda: af.substitution_losses(pairing, corpus, modes=["context"], **eighth),
+        ),
+        "function-vector": (
+            ["function-vector", path, *flags(task=task, shots=4, methods="deviation", **prompts)],
+            lambda: af.function_vector(pairing, task, shots=4, methods=["deviation"], **prompts),
+        ),
+        "figures": (
+            ["figures", corpus, *flags(only="kernel", model=name, out=new_folder(), **quarter)],
+            lambda: af.make_figures(
+                new_folder(), only=["kernel"], corpus=corpus, models=[name], **quarter
+            ),
+        ),
+    }
+
+
+def limited_cases(folder):
+    """name -> (the arguments, a limit in seconds, the Python call if it is worth timing apart)."""
+    return {
+        "`attnfield --help`": (["--help"], 0.5, None),
+        "`attnfield --version`": (["--version"], 0.5, None),
+        "a usage error": (["fit"], 0.5, None),
+        "`attnfield info`": (["info", folder / "field"], 0.5, lambda: af.info(folder / "field")),
+        "`attnfield validate`": (["validate"], 30, af.validate),
+        "`attnfield simulate`": (
+            ["simulate", SPEC, "--out", folder],
+            10,
+            lambda: af.simulate(SPEC),
+        ),
+        "`attnfield training`": (["training", "--out", folder], 180, af.training),
+        "`make run`": (["analyze", "--out", folder], 240, None),
+    }
