@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from attnfield.simulator.pretrained.decoder import Decoder
-from attnfield.theory import metrics, rollout
+from attnfield.theory import metrics, rollout, unseen_values
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.classes import assign_classes, default_class_count
 from attnfield.theory.estimator import estimate
@@ -185,3 +185,19 @@ def test_the_bootstrap_interval_has_the_width_of_the_standard_error():
     _, low, high = metrics.bootstrap_mean(samples, 0)
     # Two quantiles of 1,000 resamples leave the width a standard error of 3%.
     assert high - low == pytest.approx(2 * 1.96 * samples.std() / 20, rel=0.12)
+
+
+@pytest.mark.parametrize("remembered_bytes, rollouts", [(1 << 20, [3, 1]), (0, [3, 3, 2])])
+def test_an_unseen_type_is_rolled_out_once_while_there_is_room(
+    decoder, monkeypatch, remembered_bytes, rollouts
+):
+    field = estimate(decoder, tiny.windows(types=6), rounds=1)
+    ids = (field.types.row_of_id[:-1] >= field.types.seen).nonzero()[:4, 0]
+    afresh = unseen_values.UnseenValues(decoder, field).of(ids)
+    monkeypatch.setattr(unseen_values, "REMEMBERED_BYTES", remembered_bytes)
+    shared, sizes = unseen_values.UnseenValues(decoder, field, last_layer=1), []
+    roll_out = shared._roll_out
+    monkeypatch.setattr(shared, "_roll_out", lambda new: sizes.append(len(new)) or roll_out(new))
+    for some in ([0, 1, 2], [3, 2, 0], [1, 3]):
+        assert_close(shared.of(ids[some]), afresh[some, :2])
+    assert sizes == rollouts

@@ -8,6 +8,7 @@ from attnfield.theory.deviation import batch_energies, output_metrics
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Model
+from attnfield.theory.unseen_values import UnseenValues
 from attnfield.theory.windows import Windows, batch_tokens, batches
 
 FLOOR = 1e-4
@@ -18,12 +19,12 @@ SHORT_CONTEXT = 16
 def measure_baselines(model: Model, field: MeanField, kept_back: Windows) -> dict[int, Tensor]:
     """Per fitted layer, the mean ‖δ W_O‖², [H, T], pooled over half-octaves of position."""
     context, heads, device = field.context, model.architecture.heads, model.device
-    metrics = output_metrics(model, field)
+    metrics, unseen = output_metrics(model, field), UnseenValues(model, field)
     sums = torch.zeros(2, len(metrics), heads, context, dtype=torch.float64, device=device)
     counts = torch.zeros(context, dtype=torch.float64, device=device)
     for windows in (kept_back, _short_windows(model, kept_back)):
         for tokens in batches(windows, batch_tokens(device)):
-            found = batch_energies(Expectation(model, field, tokens.to(device)), metrics)
+            found = batch_energies(Expectation(model, field, tokens.to(device), unseen), metrics)
             sums[..., : tokens.shape[1]] += torch.stack([found.total, found.output]).sum(3)
             counts[: tokens.shape[1]] += len(tokens)
     positions = torch.arange(context, device=device)

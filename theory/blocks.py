@@ -63,7 +63,11 @@ def attention_of(model: Model, layer: int, residual: Tensor, tokens: Tensor) -> 
 
 
 def attentions(
-    model: Model, tokens: Tensor, depth: int, attend: AttendByLayer = intact
+    model: Model,
+    tokens: Tensor,
+    depth: int,
+    attend: AttendByLayer = intact,
+    residual: Tensor | None = None,
 ) -> Iterator[Attention]:
     """The attention of each of the first `depth` blocks, once `attend` has had it.
 
@@ -75,7 +79,7 @@ def attentions(
         seen.append(attention)
         return attend(layer, attention)
 
-    residual = model.embed(tokens)
+    residual = model.embed(tokens) if residual is None else residual
     for output in block_outputs(model, tokens, keep, range(depth - 1), residual):
         residual = output
         yield seen.pop()

@@ -102,6 +102,12 @@ class MeanField:
         self.require_length(tokens.shape[1])
         return self.types.labels(tokens, self.architecture.causal)
 
+    def kernel_outputs(self, layer: int, rows: Tensor, values: Tensor) -> Tensor:
+        """(K @ v̄)[rows], [N, H, d], given the rows' own `values` [N, Hv, d]."""
+        fitted = self.layers[layer]
+        pooled = fitted.class_outputs.index_select(0, self.types.class_of_row[rows])
+        return fitted.corpus.outputs(rows, values, fitted.values[0], pooled)
+
     def to(self, device: torch.device, precision: torch.dtype) -> "MeanField":
         """The field where a model can use it. Tensors that already are there are shared."""
         return map_tensors(

@@ -11,6 +11,7 @@ from attnfield.prompts import Prompt, prompt_batches
 from attnfield.theory.deviation import Energies, batch_energies, output_metrics
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.ratio import ratio
+from attnfield.theory.unseen_values import UnseenValues
 
 _Z_95 = 1.96
 
@@ -27,8 +28,9 @@ def prompt_sums(pairing: Pairing, prompts: Sequence[Prompt]) -> Iterator[tuple[l
     baseline, each summed over a prompt's marked positions."""
     model, field = pairing.model, pairing.mean_field
     output_metric, baselines = output_metrics(model, field), field.baselines
+    unseen = UnseenValues(model, field)
     for indices, tokens, marked in prompt_batches(model, prompts, "Measuring deviation"):
-        found = batch_energies(Expectation(model, field, tokens), output_metric)
+        found = batch_energies(Expectation(model, field, tokens, unseen), output_metric)
         parts = (*found, baselines[:, :, None, : tokens.shape[1]])
         yield indices, torch.stack([(part * marked).sum(-1) for part in parts]).double().cpu()
 

@@ -19,6 +19,7 @@ from attnfield.theory.expectation import Expectation
 from attnfield.theory.model import Attention, Model
 from attnfield.theory.progress import track
 from attnfield.theory.ratio import ratio
+from attnfield.theory.unseen_values import UnseenValues
 
 Chains = Sequence[Sequence[Question]]
 
@@ -48,11 +49,12 @@ def by_deviation(pairing: Pairing, chains: Chains) -> Ranking:
     """
     model, field = pairing.model, pairing.mean_field
     sums: dict[int, Tensor] = {}
+    unseen = UnseenValues(model, field)
     visits = torch.zeros(field.context, device=model.device, dtype=model.precision)
     for _, tokens, marked in prompt_batches(model, [chain_prompt(chain) for chain in chains]):
         visits[: tokens.shape[1]] += marked.sum(0)
         places = marked.flatten().nonzero()[:, 0]
-        for layer, terms in deviations(Expectation(model, field, tokens)):
+        for layer, terms in deviations(Expectation(model, field, tokens, unseen)):
             sums[layer] = sums.get(layer, 0) + terms.total.flatten(1, 2)[:, places].sum(1)
     vectors = _in_residual(model, {layer: total / visits.sum() for layer, total in sums.items()})
     own = field.baselines @ visits / visits.sum()

@@ -13,6 +13,7 @@ from attnfield.theory.blocks import AttendByLayer
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.substitution import Mode, position_mask, require_mode, substituted
+from attnfield.theory.unseen_values import UnseenValues
 
 
 @contextmanager
@@ -37,9 +38,10 @@ def substitute(
         raise AttnfieldError("substitute takes a loaded transformers model, and then the field")
     pairing = pair(field, model=model, allow_other_weights=allow_other_weights)
     chosen = chosen_heads(pairing.mean_field, heads)
+    unseen = UnseenValues(pairing.model, pairing.mean_field, max(chosen, default=0))
 
     def plan(tokens: Tensor, lengths: Tensor) -> AttendByLayer:
-        expectation = Expectation(pairing.model, pairing.mean_field, tokens)
+        expectation = Expectation(pairing.model, pairing.mean_field, tokens, unseen)
         where = position_mask(positions, lengths, tokens.shape[1])
         return partial(substituted, expectation, mode, chosen, where)
 

@@ -22,6 +22,7 @@ from attnfield.theory.expectation import Expectation
 from attnfield.theory.metrics import bootstrap_mean
 from attnfield.theory.progress import track
 from attnfield.theory.substitution import MODES, Mode, position_mask, require_mode, substituted
+from attnfield.theory.unseen_values import UnseenValues
 from attnfield.theory.windows import batch_tokens, batches
 
 if TYPE_CHECKING:
@@ -126,6 +127,8 @@ def _losses(
     meta = {**pairing.meta(windows), "corpus": text.name, "seed": seed}
     decoder, field, found = pairing.decoder, pairing.mean_field, []
     depth = field.architecture.layers
+    last = max((layer for _, chosen in trials for layer in chosen), default=0)
+    unseen = UnseenValues(decoder, field, last)
 
     def mean_loss(tokens: Tensor, attend: AttendByLayer, first: int, inputs: Tensor) -> Tensor:
         residual = run_blocks(decoder, tokens, attend, range(first, depth), inputs)
@@ -133,7 +136,7 @@ def _losses(
 
     for batch in batches(windows, batch_tokens(decoder.device), "Substituting"):
         tokens = batch.to(decoder.device)
-        expectation = Expectation(decoder, field, tokens)
+        expectation = Expectation(decoder, field, tokens, unseen)
         lengths = torch.full_like(tokens[:, 0], tokens.shape[1])
         where = position_mask(positions, lengths, tokens.shape[1])
         clean, reached, losses = decoder.embed(tokens), 0, []
