@@ -10,9 +10,10 @@ import torch
 from torch.testing import assert_close
 
 from attnfield.simulator.pretrained.decoder import Decoder
-from attnfield.theory import metrics, rollout, unseen_values
+from attnfield.theory import metrics, rollout, type_table, unseen_values
 from attnfield.theory.attention_sums import AttentionSums
 from attnfield.theory.classes import assign_classes, default_class_count
+from attnfield.theory.error_budget import budget_terms
 from attnfield.theory.estimator import estimate
 from attnfield.theory.products import matmul
 from attnfield.theory.tiles import Span, Tile, head_matrix
@@ -201,3 +202,17 @@ def test_an_unseen_type_is_rolled_out_once_while_there_is_room(
     for some in ([0, 1, 2], [3, 2, 0], [1, 3]):
         assert_close(shared.of(ids[some]), afresh[some, :2])
     assert sizes == rollouts
+
+
+def test_tracking_fewer_types_changes_nothing_for_those_tracked(decoder, monkeypatch):
+    windows = tiny.windows(40, types=30)
+
+    def predictions():
+        field = estimate(decoder, windows, classes=4, rounds=1, all_centroids=True)
+        terms = budget_terms(decoder, field, windows)
+        return torch.stack([rollout.centroid_rollout(decoder, field), *terms.values()])
+
+    of_all = predictions()
+    monkeypatch.setattr(type_table, "TRACKED_TYPES", 5)
+    assert of_all.shape[2] > 6
+    assert_close(predictions(), of_all[:, :, :6])

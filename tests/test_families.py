@@ -12,10 +12,7 @@ from attnfield.simulator.pretrained.branching import Branches
 from attnfield.simulator.pretrained.decoder import Decoder, blocks_of
 from attnfield.simulator.pretrained.families import family_of
 from attnfield.theory.backend import torch_only
-from attnfield.theory.blocks import (
-    intact,
-    run_blocks,
-)
+from attnfield.theory.blocks import intact, run_blocks
 from attnfield.theory.error_budget import budget_terms
 from attnfield.theory.estimator import estimate
 from attnfield.theory.rollout import centroid_rollout

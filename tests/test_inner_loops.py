@@ -5,15 +5,16 @@ import math
 import pytest
 import tiny
 import torch
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, one_hot
 from torch.testing import assert_close
 
 from attnfield.simulator.pretrained import fast_layers
 from attnfield.simulator.pretrained.attention import SoftmaxAttention
 from attnfield.simulator.pretrained.decoder import Decoder
 from attnfield.simulator.pretrained.fast_gelu import gelu_tanh
-from attnfield.theory import backend
+from attnfield.theory import backend, memory
 from attnfield.theory.attention_sums import AttentionSums
+from attnfield.theory.blocks import run_blocks
 from attnfield.theory.tiles import Tile, head_matrix, spans, visible
 from attnfield.theory.type_table import Labels
 
@@ -44,6 +45,19 @@ def test_the_scatter_equals_torchs(heads, length, has_start, causal, dtype):
     # At most 64 positive terms are added in the tile's precision, and 3·T² in float64.
     rounding = 64 * torch.finfo(dtype).eps + 3 * length**2 * torch.finfo(torch.float64).eps
     assert_close(found, expected, rtol=rounding, atol=0)
+
+
+def test_grouped_class_tables_read_back_by_head(monkeypatch):
+    monkeypatch.setattr(memory, "_CACHE_BYTES", 500)  # Two or three of the five rows at a time.
+    generator = torch.Generator().manual_seed(0)
+    classes = torch.randint(5, (1, 30), generator=generator)
+    weights = torch.rand(9, 1, 30, 30, generator=generator, dtype=torch.float64).tril()
+    sums, (span,) = AttentionSums.zeros(9, 5, 5, 30, CPU), spans(9, 1, 30, True, CPU)
+    sums.add([Tile(span, weights)], Labels(classes, classes, has_start=False, causal=True))
+    members = one_hot(classes[0], 5).double()
+    expected = members.T @ weights[:, 0].tril(-1) @ members
+    assert_close(sums.pair_by_head(torch.float64), expected)
+    assert_close(sums.of_head(7).pair_by_head(torch.float64)[0], expected[7])
 
 
 def test_the_class_table_does_not_depend_on_the_threads(monkeypatch):
@@ -88,9 +102,7 @@ def test_every_route_of_the_linear_layers_gives_the_models_logits(family, row_li
     decoder = Decoder(model, tiny.START)
     for count in (2, 210, 2):  # Enough rows to pack the weights.
         tokens = torch.as_tensor(tiny.windows(count))
-        residual = decoder.embed(tokens)
-        for layer in range(decoder.architecture.layers):
-            residual = decoder.block(layer, residual, tokens)
+        residual = run_blocks(decoder, tokens)
         expected = model(tokens).logits.flatten(0, 1)
         # Half of float32's digits: a wrong activation or weight changes the first.
         assert_close(decoder.logits(residual.flatten(0, 1)), expected, rtol=0, atol=EPSILON**0.5)
