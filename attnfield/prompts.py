@@ -9,9 +9,7 @@ from torch import Tensor
 
 from attnfield.pairing import Pairing
 from attnfield.text import is_token_array, token_array
-from attnfield.theory.blocks import (
-    run_blocks,
-)
+from attnfield.theory.blocks import run_blocks
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Model
 from attnfield.theory.progress import track

@@ -9,9 +9,7 @@ from functools import partial
 import torch
 
 from attnfield.pairing import pair
-from attnfield.theory.blocks import (
-    run_blocks,
-)
+from attnfield.theory.blocks import run_blocks
 from attnfield.theory.expectation import Expectation
 
 

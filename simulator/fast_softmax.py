@@ -10,10 +10,10 @@ from numba.extending import intrinsic
 from attnfield.simulator.fast_exp import exp
 from attnfield.theory.backend import FASTMATH
 
-_OPTIONS = {"cache": True, "fastmath": FASTMATH, "error_model": "numpy"}
+JIT_OPTIONS = {"cache": True, "fastmath": FASTMATH, "error_model": "numpy"}
 
 
-@numba.njit(parallel=True, **_OPTIONS)
+@numba.njit(parallel=True, **JIT_OPTIONS)
 def causal_softmax(logits: np.ndarray, first_query: int, reach: int) -> None:
     """Turn a tile [H, B, Q, K] into attention, each query seeing its last `reach` keys."""
     queries, keys = logits.shape[2:]
@@ -27,7 +27,7 @@ def causal_softmax(logits: np.ndarray, first_query: int, reach: int) -> None:
         softmax_row(row)
 
 
-@numba.njit(inline="always", **_OPTIONS)
+@numba.njit(inline="always", **JIT_OPTIONS)
 def softmax_row(row: np.ndarray) -> bool:
     """Hidden keys have the logit -inf. False if the result is not finite."""
     top, total = row[0], row.dtype.type(0)

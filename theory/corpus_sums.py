@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from attnfield.theory.attention_sums import AttentionSums
-from attnfield.theory.blocks import (
-    block_outputs,
-)
+from attnfield.theory.blocks import block_outputs
 from attnfield.theory.controls import flat_tiles, keys_per_query
 from attnfield.theory.model import Attention, Model
 from attnfield.theory.shard import Shard

@@ -12,9 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnfield.theory.blocks import (
-    attentions,
-)
+from attnfield.theory.blocks import attentions
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model

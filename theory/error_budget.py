@@ -19,10 +19,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnfield.theory.blocks import (
-    attention_of,
-    attentions,
-)
+from attnfield.theory.blocks import attention_of, attentions
 from attnfield.theory.mean_field import MeanField
 from attnfield.theory.model import Attention, Model
 from attnfield.theory.rollout import block_on_tracked, centroid_rollout, type_tokens, type_values

@@ -10,10 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from attnfield.theory.blocks import (
-    attention_of,
-    block_outputs,
-)
+from attnfield.theory.blocks import attention_of, block_outputs
 from attnfield.theory.controls import permutations
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.mean_field import MeanField

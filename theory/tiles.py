@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 
 
 def group_size(heads: int) -> int:
-    """How many heads the accumulator adds as one vector: at most 8, in an even number of groups.
+    """How many heads the accumulator adds as one vector: at most 8, and half of up to 16.
 
     Two threads then each add the half of a tile that they made, which is still in their cache.
     """

@@ -18,9 +18,9 @@ class UnseenValues:
     def __init__(self, model: Model, field: MeanField, last_layer: int | None = None):
         """The rollout stops at `last_layer`, or before the first layer that was not fitted."""
         self.model, self.field = model, field
-        self.depth = min(
-            field.unbroken_depth, field.depth if last_layer is None else last_layer + 1
-        )
+        self.depth = field.unbroken_depth
+        if last_layer is not None:
+            self.depth = min(self.depth, last_layer + 1)
         self._known: dict[int, Tensor] = {}
 
     def of(self, ids: Tensor) -> Tensor:

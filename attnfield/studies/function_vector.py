@@ -18,10 +18,7 @@ from attnfield.result import Result, interval_columns
 from attnfield.simulator.pretrained.branching import Branches
 from attnfield.simulator.pretrained.decoder import Decoder
 from attnfield.studies.head_selection import Ranking, at_random, by_deviation, by_mediation
-from attnfield.theory.blocks import (
-    intact,
-    run_blocks,
-)
+from attnfield.theory.blocks import intact, run_blocks
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.metrics import wilson_interval
 from attnfield.theory.progress import track

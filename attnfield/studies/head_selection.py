@@ -11,9 +11,7 @@ from attnfield.pairing import Pairing
 from attnfield.probes import Question, chain_prompt
 from attnfield.prompts import prompt_batches
 from attnfield.simulator.pretrained.branching import Branches
-from attnfield.theory.blocks import (
-    run_blocks,
-)
+from attnfield.theory.blocks import run_blocks
 from attnfield.theory.deviation import deviations
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.model import Attention, Model

@@ -10,10 +10,7 @@ from scipy.stats import sem
 from attnfield.simulator.synthetic import Language, Markov, SyntheticModel, Zipf, measure
 from attnfield.simulator.synthetic.parts import InductionMatch
 from attnfield.theory import closed_forms, rollout
-from attnfield.theory.blocks import (
-    attentions,
-    block_outputs,
-)
+from attnfield.theory.blocks import attentions, block_outputs
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.tiles import head_matrix
 from attnfield.theory.windows import batches

@@ -13,11 +13,7 @@ from attnfield.heads import Heads, chosen_heads
 from attnfield.pairing import FieldLike, ModelOptions, Pairing, pair
 from attnfield.result import Result, interval_columns
 from attnfield.text import checked
-from attnfield.theory.blocks import (
-    AttendByLayer,
-    intact,
-    run_blocks,
-)
+from attnfield.theory.blocks import AttendByLayer, intact, run_blocks
 from attnfield.theory.expectation import Expectation
 from attnfield.theory.metrics import bootstrap_mean
 from attnfield.theory.progress import track
@@ -142,10 +138,8 @@ def _losses(
         clean, reached, losses = decoder.embed(tokens), 0, []
         for mode, chosen in track(trials, "Heads" if len(trials) > len(MODES) else None):
             first = min(chosen, default=depth)
-            clean, reached = (
-                run_blocks(decoder, tokens, intact, range(reached, first), clean),
-                first,
-            )
+            clean = run_blocks(decoder, tokens, intact, range(reached, first), clean)
+            reached = first
             attend = partial(substituted, expectation, mode, chosen, where)
             losses.append(mean_loss(tokens, attend, first, clean))
         losses.insert(0, mean_loss(tokens, intact, reached, clean))

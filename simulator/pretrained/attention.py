@@ -48,17 +48,18 @@ class SoftmaxAttention:
         device, precision = self.queries.device, self.values.dtype
         queries, traced = self.queries.to(precision), self._traced
         keys = RightFactor(self.keys.to(precision).mT, heads, self.scale, traced=traced)
+        reach = self.sliding_window or length
         masks: dict[int, Tensor] = {}
         for span in spans(heads, windows, length, True, device):
             logits = queries.new_empty(span.shape)
             keys.multiply(queries[span.heads, span.windows, span.queries], span, logits)
             logits = self._capped(logits)
             if backend.uses_numba(device) and not traced:
-                causal_softmax(logits.numpy(), span.queries.start, self.sliding_window or length)
+                causal_softmax(logits.numpy(), span.queries.start, reach)
                 yield Tile(span, logits)
                 continue
             # Without a sliding window, only the square on the diagonal hides any key.
-            first = 0 if (self.sliding_window or length) < length else span.queries.start
+            first = 0 if reach < length else span.queries.start
             if (size := span.keys - first) not in masks:
                 allowed = visible(span.lags(device)[:, first:], True, self.sliding_window)
                 masks[size] = allowed.to(precision).log()

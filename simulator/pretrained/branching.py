@@ -13,6 +13,7 @@ from torch import Tensor
 
 from attnfield.simulator.pretrained.attention import SoftmaxAttention
 from attnfield.simulator.pretrained.decoder import Decoder
+from attnfield.theory.blocks import block_outputs
 
 
 class Branches:
@@ -25,11 +26,10 @@ class Branches:
         residual = decoder.embed(tokens)
         self.inputs = [residual.take_along_dim(positions[..., None], 1)]
         """[B, M, w] before each block, and after the last."""
-        for layer in range(decoder.architecture.layers):
-            residual = decoder.block(layer, residual, tokens, self._keep)
-            self.inputs.append(residual.take_along_dim(positions[..., None], 1))
+        for output in block_outputs(decoder, tokens, self._keep, residual=residual):
+            self.inputs.append(output.take_along_dim(positions[..., None], 1))
 
-    def _keep(self, attention: Any) -> Tensor:
+    def _keep(self, layer: int, attention: Any) -> Tensor:
         self._attentions.append(attention)
         return attention.output()
 

@@ -12,9 +12,7 @@ from transformers import PreTrainedModel
 from attnfield.simulator.pretrained.attention import IMPLEMENTATION
 from attnfield.simulator.pretrained.families import family_of
 from attnfield.simulator.pretrained.fast_layers import accelerate, weight_of
-from attnfield.theory.blocks import (
-    attention_of,
-)
+from attnfield.theory.blocks import attention_of
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.memory import keep_freed_activations
 from attnfield.theory.model import Architecture, Attend, own_output

@@ -13,9 +13,7 @@ from transformers import PreTrainedModel
 
 from attnfield.simulator.pretrained.attention import IMPLEMENTATION, SoftmaxAttention
 from attnfield.simulator.pretrained.decoder import blocks_of
-from attnfield.theory.blocks import (
-    AttendByLayer,
-)
+from attnfield.theory.blocks import AttendByLayer
 from attnfield.theory.errors import AttnfieldError
 
 Plan = Callable[[Tensor, Tensor], AttendByLayer]

@@ -13,9 +13,7 @@ from attnfield.simulator.synthetic.attention import LayerLogits, SyntheticAttent
 from attnfield.simulator.synthetic.fingerprint import fingerprint
 from attnfield.simulator.synthetic.head import Head
 from attnfield.simulator.synthetic.languages import generator
-from attnfield.theory.blocks import (
-    run_blocks,
-)
+from attnfield.theory.blocks import run_blocks
 from attnfield.theory.closed_forms.arguments import finite_array, finite_number, whole_number
 from attnfield.theory.errors import AttnfieldError
 from attnfield.theory.model import Architecture, Attend, own_output

@@ -5,10 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from attnfield.simulator.fast_softmax import softmax_row
-from attnfield.theory.backend import FASTMATH
-
-_OPTIONS = {"cache": True, "fastmath": FASTMATH, "error_model": "numpy"}
+from attnfield.simulator.fast_softmax import JIT_OPTIONS, softmax_row
 
 
 class Tables(NamedTuple):
@@ -31,7 +28,7 @@ class Tables(NamedTuple):
         return Tables(*map(np.exp, self)) if safe else None
 
 
-@numba.njit(parallel=True, **_OPTIONS)
+@numba.njit(parallel=True, **JIT_OPTIONS)
 def fill_tile(
     weights: np.ndarray,
     factored: bool,
