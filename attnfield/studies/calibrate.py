@@ -51,7 +51,12 @@ def calibrate(
         seed: chooses among many files, if `max_tokens` cannot reach them all.
         out: a file to save the new field in.
         overwrite: whether to replace a file at `out`.
-        **options: another model, device or dtype than the field's own.
+        **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> calibrated = af.calibrate(field, held_out, max_tokens=4000)
+        >>> round(af.deviation(calibrated, held_out[0][:500]).meta["mean_score"])
+        1
     """
     corpus, bound = checked(corpus), bind(field, **options)
     if out is not None:

@@ -53,8 +53,8 @@ def fit(
 
     Args:
         model: a Hub name, a folder, a loaded model, a (model, tokenizer) pair or a synthetic model.
-        corpus: a path, a `Corpus`, any iterable of strings, or token ids [windows, T]. Up to a
-            tenth of it is kept back for the baselines of deviation scores.
+        corpus: a path, a `Corpus`, any iterable of strings, or token ids [windows, T]. By default,
+            State of the Union addresses. Up to a tenth is kept back for the scores' baselines.
         tokenizer: by default the model's own.
         revision: a branch, tag or commit on the Hub.
         context: the length of a window, with its start token.
@@ -72,6 +72,11 @@ def fit(
         overwrite: whether to replace a file at `out`.
         distributed: whether to share the work between the processes of a `torch.distributed`
             group. By default it is shared under torchrun, unless the caller made the group.
+
+    Examples:
+        >>> small = af.fit("EleutherAI/pythia-14m", fitted, max_tokens=2000, layers=[0, 1])
+        >>> small.heads().to_frame().layer.unique().tolist()
+        [0, 1]
     """
     settings = Settings(classes, table_budget, context_kernel, rounds, shrinkage, layers)
     seed = limits.counted("--seed", seed, limits.SEED, least=0)

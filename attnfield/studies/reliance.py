@@ -63,7 +63,7 @@ def reliance(
         levels: the dial's settings.
         count: prompts at each level.
         seed: draws the prompts.
-        **options: another model, device or dtype than the field's own.
+        **options: another model, device or precision: see `ModelOptions`.
     """
     dial = np.array((SHARES if task is None else SHOTS) if levels is None else levels).tolist()
     if limits.counted("--count", count, limits.PROMPTS) < 2 or len(set(dial)) < 2:

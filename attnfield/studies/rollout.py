@@ -126,7 +126,13 @@ def rollout(
         ladder: whether to score the closure on `independent` tokens too, and on the `markov` chain
             without its repetition. Each costs as much as the closure.
         seed: fixes the split, the permuted kernel and the closure's draw.
-        options: another model, device or precision: see `ModelOptions`.
+        **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> result = af.rollout(field, held_out, max_tokens=2000, closure=False)
+        >>> cosine = result.to_frame().groupby("predictor").cosine.mean()
+        >>> bool(cosine["ensemble"] > cosine["uniform"])
+        True
     """
     corpus, contexts = checked(corpus), None if contexts is None else checked(contexts)
     bound = bind(field, **options)

@@ -29,11 +29,18 @@ class Analysis(Result):
     """Its rows are the rollout's. `meta` holds the findings and the top heads."""
 
     field: Field
+    """The field that was fitted."""
     rollout: Rollout
+    """Its rollouts, scored on the held-out text."""
     induction: Deviation
+    """Its heads on the induction probe."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The rollouts' cosines by layer, on `ax` or a new figure."""
+        """The rollouts' cosines by layer.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         return self.rollout.plot(ax)
 
     def to_html(self) -> str:
@@ -63,7 +70,8 @@ def analyze(
     """Fit on up to `max_tokens` of `corpus`, and score on as many from other documents.
 
     Args:
-        corpus: a path, a `Corpus`, any iterable of strings, or token ids [windows, T].
+        corpus: a path, a `Corpus`, any iterable of strings, or token ids [windows, T]. By default,
+            State of the Union addresses.
         model: a Hub name, a folder or a loaded model.
         tokenizer: by default the model's own.
         revision: a branch, tag or commit on the Hub.
@@ -76,6 +84,11 @@ def analyze(
         out: a folder to write report.html in.
         field_path: a file to save the field in.
         overwrite: whether to replace a file at `field_path`.
+
+    Examples:
+        >>> model = "EleutherAI/pythia-14m"
+        >>> af.analyze(fitted, model, context=128, max_tokens=4000, out="out").meta["report"]
+        'out/report.html'
     """
     corpus, report = checked(corpus), None if out is None else Path(out, "report.html")
     inputs = [corpus, model, tokenizer]

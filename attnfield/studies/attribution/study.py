@@ -79,7 +79,6 @@ class Attribution(Viewable):
         )
 
     def view(self, prompt: int = 0) -> StudyView:
-        """What the page shows when it opens on the prompt with the index `prompt`."""
         return effects_view(self, self.run, prompt)
 
     def curves(
@@ -147,7 +146,7 @@ def attribute(
         positions: where heads are replaced, by default everywhere. Each is an index, the name of
             a place, or a piece of the text.
         exact: how many top heads are also really replaced, one at a time, for `exact_effect`.
-        options: `model`, `tokenizer`, `revision`, `device`, `dtype` and `allow_other_weights`.
+        **options: another model, device or precision: see `ModelOptions`.
     """
     require_metric(metric)
     if reference not in (None, *defaults.REFERENCES):

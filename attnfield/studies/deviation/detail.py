@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @entry_point
 class PromptDetail:
-    """Position 0 is the start token."""
+    """One prompt of a `Deviation`, token by token. Position 0 is the start token."""
 
     def __init__(self, bound: BoundField, ids: np.ndarray):
         self._bound, self._model, self._field = bound, bound.model, bound.mean_field
@@ -39,6 +39,7 @@ class PromptDetail:
 
     @cached_property
     def tokens(self) -> list[str]:
+        """The text of each position."""
         ids = self._ids[0].tolist()
         if self._field.types.has_start:
             ids[0] = self._field.architecture.vocabulary
@@ -76,7 +77,12 @@ class PromptDetail:
         return frame[position >= self._field.types.has_start].reset_index(drop=True)
 
     def vectors(self, layer: int, head: int) -> dict[str, Tensor]:
-        """δ W_O ("total") and its terms in the residual stream, each [T, w]."""
+        """δ W_O ("total") and its terms in the residual stream, each [T, w].
+
+        Args:
+            layer: the head's layer, from 0.
+            head: its number in that layer.
+        """
         self._field.require_head(layer, head)
         terms = next(terms for index, terms in deviations(self._expectation) if index == layer)
         output_map = self._model.output_maps(layer)[head]
@@ -84,7 +90,12 @@ class PromptDetail:
         return {**found, "values": found["total"] - found["routing"]}
 
     def attention(self, layer: int, head: int) -> tuple[Tensor, Tensor]:
-        """(A, Â), each [T, T]."""
+        """One head's real and expected attention, (A, Â), each [T, T].
+
+        Args:
+            layer: the head's layer, from 0.
+            head: its number in that layer.
+        """
         self._field.require_head(layer, head)
         real = next(found for index, found in self._attentions() if index == layer)
         both = real.pattern, self._expectation.pattern(layer)
@@ -92,7 +103,13 @@ class PromptDetail:
         return actual, expected
 
     def keys(self, layer: int, head: int, position: int = -1) -> "pd.DataFrame":
-        """The keys of one query, from the most over-attended to the most neglected."""
+        """The keys of one query, from the most over-attended to the most neglected.
+
+        Args:
+            layer: the head's layer, from 0.
+            head: its number in that layer.
+            position: the query's. By default, the last.
+        """
         import pandas as pd
 
         length = len(self.tokens)
@@ -107,8 +124,12 @@ class PromptDetail:
         return frame[:visible].sort_values("excess", ascending=False, ignore_index=True)
 
     def representations(self, mode: Mode = "context") -> tuple[Tensor, Tensor]:
-        """(predicted, actual) after each block, [blocks, T, w]. The prediction has every head
-        substituted in `mode`, so by default it uses nothing but the prompt's token types."""
+        """(predicted, actual) after each block, each [blocks, T, w].
+
+        Args:
+            mode: how every head is replaced for the prediction, as in `substitute`. By default it
+                uses nothing but the prompt's token types.
+        """
         require_mode(mode)
         heads = dict.fromkeys(self._field.layers, range(self._field.architecture.heads))
 
@@ -123,6 +144,9 @@ class PromptDetail:
         """Predicted against actual representation for each layer and token.
 
         The cosine is taken about the fitted text's mean representation at that layer.
+
+        Args:
+            mode: as in `representations`.
         """
         import pandas as pd
 

@@ -44,13 +44,22 @@ class Deviation(Viewable):
     prompts: list[Prompt]
 
     def plot(self, ax: "Axes | None" = None, value: str = "score") -> "Axes":
-        """A map of the column `value` by layer and head, on `ax` or a new figure."""
+        """A map of one column by layer and head.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+            value: the column to show.
+        """
         from attnfield.figures.deviation import plot_head_map
 
         return plot_head_map(self.to_frame(), ax, value)
 
     def top(self, count: int = 10) -> list[dict[str, Any]]:
-        """The `count` rows with the highest scores."""
+        """The rows with the highest scores. They serve as `heads=`.
+
+        Args:
+            count: how many.
+        """
         return sorted(self.rows, key=lambda row: -row["score"])[:count]
 
     def by_layer(self) -> "pd.DataFrame":
@@ -62,15 +71,22 @@ class Deviation(Viewable):
         return layers.drop(columns="energy").reset_index()
 
     def detail(self, prompt: int = 0) -> PromptDetail:
-        """One prompt token by token: scores, raw vectors, keys and geometry."""
+        """One prompt token by token: scores, raw vectors, keys and geometry.
+
+        Args:
+            prompt: its index.
+        """
         self.bound.source.require_unchanged()
         limits.counted("prompt", prompt, len(self.prompts) - 1, -len(self.prompts))
         return PromptDetail(self.bound, self.prompts[prompt].ids)
 
     def table(self, by: str, head: tuple[int, int] | None = None) -> list[dict[str, Any]]:
-        """Rows by head or layer or, for the first prompt, by token, key or geometry.
+        """The rows that `attnfield deviation --by` prints.
 
-        The keys are those of the last scored position.
+        Args:
+            by: "head" or "layer" or, for the first prompt, "token", "key" or "geometry". The keys
+                are those of the last scored position.
+            head: (layer, head). "key" needs one, and "token" is narrowed to it.
         """
         marked = self.prompts[0].marked
         if head is not None:
@@ -97,7 +113,6 @@ class Deviation(Viewable):
         return frame.to_dict("records")
 
     def view(self, prompt: int = 0) -> StudyView:
-        """What the page shows when it opens on the prompt with the index `prompt`."""
         return study_view(self, self.bound, self.prompts, prompt)
 
 
@@ -134,7 +149,14 @@ def deviation(
         preamble: put prose first, so that the number of shots does not move the question.
         count: how many prompts a probe or a task makes.
         seed: draws them.
-        options: `model`, `tokenizer`, `revision`, `device`, `dtype` and `allow_other_weights`.
+        **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> result = af.deviation(field, probe="induction", count=8)
+        >>> result.top(1)[0]["score"] > 2
+        True
+        >>> af.deviation(field, "The cat sat on the", positions=-1).detail().tokens[1:]
+        ['The', ' cat', ' sat', ' on', ' the']
     """
     if sum(source is not None for source in (text, probe, task)) != 1:
         raise AttnfieldError("give exactly one of a text, a probe and a task")

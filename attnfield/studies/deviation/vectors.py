@@ -46,10 +46,11 @@ class DeviationVectors(Result):
     """
 
     heads: list[tuple[int, int]]
+    """Each (layer, head), in order."""
     sites: "pd.DataFrame"
     """prompt, position, place, token, and whether the fit never saw its type (unseen)."""
     scores: np.ndarray
-    """[prompts, heads]"""
+    """The score of each prompt and head, [prompts, heads]."""
     in_head_space: dict[str, Tensor]
     """total, routing, values and interaction, before W_O: each [heads, N, d]."""
     output_maps: Tensor
@@ -57,7 +58,7 @@ class DeviationVectors(Result):
     attention: Tensor
     """A, [heads, N, T], with T the longest prompt's length."""
     expected: Tensor
-    """Â, the same."""
+    """Â, in the shape of `attention`."""
 
     @cached_property
     def delta(self) -> Tensor:
@@ -65,7 +66,11 @@ class DeviationVectors(Result):
         return self.term("total")
 
     def term(self, name: str) -> Tensor:
-        """The term `name` of δ W_O: "routing", "values" or "interaction", [heads, N, w]."""
+        """One term of δ W_O, [heads, N, w].
+
+        Args:
+            name: "total", "routing", "values" or "interaction".
+        """
         if name not in self.in_head_space:
             raise AttnfieldError(f"a term is one of {', '.join(self.in_head_space)}, not {name!r}")
         return self.in_head_space[name] @ self.output_maps
@@ -78,7 +83,11 @@ class DeviationVectors(Result):
         return {"heads": np.array(self.heads), "scores": self.scores, **sites, **terms, **weights}
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """A map of each head's mean score, on `ax` or a new figure."""
+        """A map of each head's mean score.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.deviation import plot_head_map
 
         means = self.to_frame().groupby(["layer", "head"], as_index=False).score.mean()
@@ -101,7 +110,12 @@ def deviation_vectors(
         prompts: whatever `Prompts` takes, windows of ids, or a tokenizer's output.
         heads: each is (layer, head), "5.1", a whole layer, or a result's row. By default all.
         positions: by default all. Each is an index, the name of a place, or a piece of the text.
-        options: `model`, `tokenizer`, `revision`, `device`, `dtype` and `allow_other_weights`.
+        **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> vectors = af.deviation_vectors(field, prompts, heads="3.0,3.1,4.2", positions=-1)
+        >>> vectors.delta.shape  # heads, prompts, width
+        torch.Size([3, 2, 128])
     """
     import pandas as pd
 

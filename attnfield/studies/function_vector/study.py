@@ -86,7 +86,7 @@ def function_vector(
         shots: examples in a few-shot question.
         count: questions from which heads are found.
         seed: fixes the splits and the questions.
-        options: `model`, `tokenizer`, `revision`, `device`, `dtype` and `allow_other_weights`.
+        **options: another model, device or precision: see `ModelOptions`.
     """
     if unknown := set(methods) - set(METHODS):
         raise AttnfieldError(f"a method is one of {', '.join(METHODS)}, not {unknown.pop()!r}")

@@ -61,6 +61,15 @@ def substitute(
 
     Yields:
         The labels of the run.
+
+    Examples:
+        >>> from transformers import AutoModelForCausalLM
+        >>> model = AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-14m").float()
+        >>> inputs = field.tokenize("The cat sat on the")
+        >>> with af.substitute(model, field, heads=["3.0", "3.1"]):
+        ...     replaced = model(**inputs).logits
+        >>> replaced.allclose(model(**inputs).logits)
+        False
     """
     from attnfield.simulator.pretrained.intercept import Interception
 

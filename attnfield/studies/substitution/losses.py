@@ -39,7 +39,11 @@ class Substitution(Result):
     """
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The cost of each mode, on `ax` or a new figure."""
+        """The cost of each mode.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.interventions import plot_substitution
 
         return plot_substitution(self.to_frame(), ax)
@@ -50,7 +54,11 @@ class HeadSweep(Result):
     """Rows: layer, head, and the columns of `Substitution`, with that head alone replaced."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """A map of each head's cost, on `ax` or a new figure."""
+        """A map of each head's cost.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.interventions import plot_head_sweep
 
         return plot_head_sweep(self.to_frame(), ax)
@@ -86,7 +94,13 @@ def substitution_losses(
         context: the length of a corpus's windows, by default the field's.
         max_tokens: the most to read of a corpus.
         seed: chooses the text, where `max_tokens` leaves some out.
-        options: `model`, `tokenizer`, `revision`, `device`, `dtype` and `allow_other_weights`.
+        **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> result = af.substitution_losses(field, held_out, modes=["context"], max_tokens=1000)
+        >>> intact, context = result.rows
+        >>> context["loss"] > intact["loss"]
+        True
     """
     groups, places = as_groups(heads, but), as_places(positions)
     if all(group.mode for group in groups):
@@ -133,7 +147,12 @@ def head_sweep(
         context: the length of a corpus's windows, by default the field's.
         max_tokens: the most to read of a corpus. Prompts are all used.
         seed: chooses the text, where `max_tokens` leaves some out.
-        options: `model`, `tokenizer`, `revision`, `device`, `dtype` and `allow_other_weights`.
+        **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> sweep = af.head_sweep(field, prompts, heads=[3], modes=["context"])
+        >>> [(row["layer"], row["head"]) for row in sweep.rows]
+        [(3, 0), (3, 1), (3, 2), (3, 3)]
     """
     places = as_places(positions)
     cut = context is not None or max_tokens not in (None, defaults.SWEEP_TOKENS)
