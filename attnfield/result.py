@@ -12,19 +12,26 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False)
 class Result(ABC):
-    """`meta` and `rows` hold plain Python values, and are what `--json` prints."""
+    """What every study returns. `meta` and `rows` are plain values, which `--json` prints."""
 
     meta: dict[str, Any]
+    """How it was made: the model, the text and the settings, and any figure for the whole."""
     rows: list[dict[str, Any]]
+    """The table, with a dict for each row."""
 
     def to_frame(self) -> "pd.DataFrame":
+        """The rows as a pandas data frame."""
         import pandas as pd
 
         return pd.DataFrame(self.rows)
 
     @abstractmethod
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw on `ax`, or on a new figure, and return the axes."""
+        """Draw the result, and return the axes.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}\n{self.to_frame()}"

@@ -11,7 +11,12 @@ _FULL_SCALE = 1.5
 
 
 def plot_checks(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """One point for each `check`. Those off the scale, and NaNs, are drawn at its end."""
+    """How much of its tolerance each check used. NaNs and those off the scale are at its end.
+
+    Args:
+        frame: with the columns check, predicted, measured, tolerance and passed.
+        ax: where to draw. By default, a new figure.
+    """
     style.require_columns(frame, "check", "predicted", "measured", "tolerance", "passed")
     if ax is None:
         from matplotlib import pyplot

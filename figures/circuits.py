@@ -25,7 +25,9 @@ _LABELLED_HEADS = 12
 def plot_curves(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The metric as heads are replaced, and as only they are kept. Random heads are dashed.
 
-    Columns: curve, ranking, heads, metric and its _low and _high.
+    Args:
+        frame: with the columns curve, ranking, heads and metric, and any interval of the last.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "curve", "ranking", "heads", "metric")
     ax = styled_axes(ax, "Number of heads", "Metric")
@@ -48,7 +50,10 @@ def plot_curves(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def plot_exact_effects(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The estimate against true substitution, for the heads that have both.
 
-    Columns: layer, head, effect and exact_effect, with their _low and _high.
+    Args:
+        frame: with the columns layer, head, effect and exact_effect, and any intervals of the last
+            two.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "layer", "head", "effect", "exact_effect")
     ax = styled_axes(ax, "Estimated effect", "Effect by substitution")

@@ -28,7 +28,13 @@ _SCORE = "Deviation score (1 = ordinary text)"
 
 
 def plot_head_map(frame: pd.DataFrame, ax: Axes | None = None, value: str = "score") -> Axes:
-    """A layer × head map of the column `value`. Heads with no value are grey."""
+    """A layer × head map. Heads with no value are grey.
+
+    Args:
+        frame: with a row for each head, and the columns layer, head and `value`.
+        ax: where to draw. By default, a new figure.
+        value: the column to show.
+    """
     require_columns(frame, "layer", "head", value)
     if frame.duplicated(["layer", "head"]).any():
         raise AttnfieldError("a head map takes one row for each head")
@@ -61,10 +67,14 @@ def plot_head_map(frame: pd.DataFrame, ax: Axes | None = None, value: str = "sco
 
 
 def plot_deviation_split(frame: pd.DataFrame, ax: Axes | None = None, top: int = 15) -> Axes:
-    """The `top` heads by score, each bar divided by the shares of routing and values.
+    """The highest scores, each bar divided by the shares of routing and values.
 
-    Columns: layer, head, score, score_low, score_high, routing. A share outside 0–1 is clipped.
-    The axis is logarithmic where one head would take it.
+    A share outside 0–1 is clipped. The axis is logarithmic where one head would take it.
+
+    Args:
+        frame: with the columns layer, head, score and routing, and any interval of the score.
+        ax: where to draw. By default, a new figure.
+        top: how many heads.
     """
     require_columns(frame, "layer", "head", "score", "routing")
     if top < 1:
@@ -96,7 +106,9 @@ def plot_deviation_split(frame: pd.DataFrame, ax: Axes | None = None, top: int =
 def plot_reliance(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Deviation against what the context saves, one line a probe, points labelled by level.
 
-    Columns: probe, level, score, reliance, and the _low and _high of the last two.
+    Args:
+        frame: with the columns probe, level, score and reliance, and any intervals of the last two.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "probe", "level", "score", "reliance")
     ax = styled_axes(ax, "Reliance on the context (nats saved)", _SCORE)

@@ -37,7 +37,12 @@ def _mode_label(mode: str) -> str:
 
 
 def plot_substitution(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The loss under each replacement. Columns: mode, loss, loss_low, loss_high."""
+    """The loss under each replacement.
+
+    Args:
+        frame: with the columns mode and loss, and any interval of the loss.
+        ax: where to draw. By default, a new figure.
+    """
     require_columns(frame, "mode", "loss")
     ax = styled_axes(ax, "Loss (nats per token)", "Substitution")
     frame = pd.concat(rows for _, rows in in_order(frame, "mode"))
@@ -54,7 +59,9 @@ def plot_substitution(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def plot_head_sweep(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The cost of replacing one head at a time, for the 20 heads where any mode costs most.
 
-    Columns: layer, head, mode, loss_increase and its _low and _high.
+    Args:
+        frame: with the columns layer, head, mode and loss_increase, and any interval of the last.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "layer", "head", "mode", "loss_increase")
     frame = frame.assign(name=head_names(frame))
@@ -91,7 +98,10 @@ def plot_head_sweep(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 def plot_function_vectors(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Accuracy by method, with the seconds that each took written above its bar.
 
-    Columns: method, accuracy and its _low and _high, seconds and, for grouped bars, task.
+    Args:
+        frame: with the columns method and accuracy. It may have the accuracy's interval, seconds
+            and, for grouped bars, task.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "method", "accuracy")
     grouped = "task" in frame.columns

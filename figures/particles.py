@@ -24,7 +24,9 @@ from attnfield.figures.style import (
 def plot_trajectories(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """Paths on the unit sphere, seen from above where they end; the far side is faint.
 
-    Columns: particle, time, x, y, z.
+    Args:
+        frame: with the columns particle, time, x, y and z.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "particle", "time", "x", "y", "z")
     ax = styled_axes(
@@ -74,7 +76,10 @@ def _view_from(direction: np.ndarray) -> np.ndarray:
 def plot_phase_diagram(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """The share of tokens clustered, and the time that theory predicts for it.
 
-    Columns: beta, time and clustered on a grid, and boundary, which may be infinite.
+    Args:
+        frame: with the columns beta, time and clustered on a grid, and boundary, which may be
+            infinite.
+        ax: where to draw. By default, a new figure.
     """
     require_columns(frame, "beta", "time", "clustered", "boundary")
     ax = styled_axes(ax, "Time", "Inverse temperature β", grid=False)

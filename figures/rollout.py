@@ -44,7 +44,13 @@ _DIVERGED = 10.0
 
 
 def plot_rollout(frame: pd.DataFrame, ax: Axes | None = None, metric: str = "cosine") -> Axes:
-    """One line a predictor. Columns: predictor, layer, `metric` and its _low and _high."""
+    """A rollout's scores by layer, one line a predictor.
+
+    Args:
+        frame: with the columns predictor, layer and `metric`, and any interval of the last.
+        ax: where to draw. By default, a new figure.
+        metric: cosine, corrected_cosine or relative_error.
+    """
     if metric not in _METRICS:
         raise AttnfieldError(f"metric must be one of {', '.join(_METRICS)}, not {metric!r}")
     require_columns(frame, "predictor", "layer", metric)
@@ -92,7 +98,12 @@ def plot_ladder(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
 
 
 def plot_error_budget(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The size of each term of the rollout's error. Columns: layer, term, size, _low, _high."""
+    """The size of each term of the rollout's error.
+
+    Args:
+        frame: with the columns layer, term and size, and any interval of the size.
+        ax: where to draw. By default, a new figure.
+    """
     require_columns(frame, "layer", "term", "size")
     ax = styled_axes(ax, "Layer (blocks applied)", "Norm relative to the centroid's")
     for index, (name, rows) in enumerate(in_order(frame, "term")):
@@ -111,7 +122,12 @@ def _finish_layers(ax: Axes, frame: pd.DataFrame, columns: int) -> None:
 
 
 def plot_geometry(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Measured centroids, each joined to its predictions. Columns: token, source, x, y."""
+    """Measured centroids, each joined to its predictions.
+
+    Args:
+        frame: with the columns token, source, x and y, as from `Rollout.geometry`.
+        ax: where to draw. By default, a new figure.
+    """
     require_columns(frame, "token", "source", "x", "y")
     ax = styled_axes(ax, "First principal axis", "Second principal axis", grid=False)
     frame = frame.assign(x=without_outliers(frame["x"], 100), y=without_outliers(frame["y"], 100))

@@ -20,6 +20,11 @@ def plot_agreement(frame: pd.DataFrame, ax: Axes | None = None, *, label: str = 
     """Measured against predicted, with the diagonal on which they would agree.
 
     A few named quantities, or any that lack a prediction, are set out one by one instead.
+
+    Args:
+        frame: with the columns predicted, measured and standard_error. It may have quantity.
+        ax: where to draw. By default, a new figure.
+        label: what is measured.
     """
     style.require_columns(frame, "predicted", "measured", "standard_error")
     if "quantity" in frame and (len(frame) <= _FEW_QUANTITIES or frame["predicted"].isna().any()):
@@ -42,7 +47,16 @@ def plot_curve(
     ylabel: str,
     log: bool = False,
 ) -> Axes:
-    """The prediction as a line over the column `x`. With `log`, both axes are logarithmic."""
+    """The prediction as a line, and the simulation as points.
+
+    Args:
+        frame: with the columns `x`, predicted, measured and standard_error.
+        ax: where to draw. By default, a new figure.
+        x: the column along the x axis.
+        xlabel: of that axis.
+        ylabel: of the other.
+        log: whether both axes are logarithmic.
+    """
     style.require_columns(frame, x, "predicted", "measured", "standard_error")
     ax, frame = style.styled_axes(ax, xlabel, ylabel), frame.sort_values(x)
     line = style.finite(frame[x]), style.finite(frame["predicted"])

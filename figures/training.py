@@ -22,9 +22,13 @@ _LOSSES = {
 
 
 def plot_training(frame: pd.DataFrame, ax: Axes | None = None, onset: float | None = None) -> Axes:
-    """The three losses, the induction score on a second axis, and a line at the step `onset`.
+    """The three losses, and the induction score on a second axis.
 
-    Columns: step; loss, corpus_loss and context_loss with their _low and _high; induction_score.
+    Args:
+        frame: with the columns step, loss, corpus_loss, context_loss and induction_score, and any
+            intervals of the losses.
+        ax: where to draw. By default, a new figure.
+        onset: a step to mark with a line.
     """
     require_columns(frame, "step", *_LOSSES, "induction_score")
     ax = styled_axes(ax, "Training step", "Loss (nats per token)")

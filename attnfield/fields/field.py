@@ -34,11 +34,19 @@ Token = str | int
 @entry_point
 @dataclass(repr=False)
 class Field:
-    """A model's mean field on a corpus. `mean_field` holds the tensors, `meta` their origin."""
+    """A model's mean field on a corpus, as `fit` and `load` give it.
+
+    Examples:
+        >>> kernel = field.kernel(layer=2, head=1, tokens=[" the", " of"])
+        >>> list(kernel.columns), bool(kernel.sum(axis=1).max() < 1)
+        ([' the', ' of'], True)
+    """
 
     mean_field: MeanField
+    """The tensors, named as in the file."""
     text_sketch: Sketch
     meta: dict[str, Any]
+    """Its model, corpus and settings. `meta["tokens"]` counts the text tokens in the sums."""
     source: ModelSource | None = None
     """The model that the field was fitted or last loaded with."""
     files: tuple[Path, ...] = ()
@@ -85,16 +93,25 @@ class Field:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, as attnfield wraps it. Its `source` is transformers' own."""
         return self.own_source().tokenizer
 
     def labels(self, ids: Sequence[int]) -> list[str]:
-        """The text of each of the token `ids`, or its number where the model has no tokenizer."""
+        """The text of each token, or its number where the model has no tokenizer.
+
+        Args:
+            ids: the tokens.
+        """
         start = self.mean_field.architecture.vocabulary
         label = self.tokenizer.label if self.meta["tokenizer_fingerprint"] else str
         return [START_LABEL if token == start else label(token) for token in ids]
 
     def tokenize(self, texts: str | Sequence[str]) -> "BatchEncoding":
-        """`input_ids` and `attention_mask` of `texts`: one start token, padded on the right."""
+        """`input_ids` and `attention_mask` for the model: one start token, padded on the right.
+
+        Args:
+            texts: one or several. For conversations, use `Prompts.tokenize`.
+        """
         from transformers import BatchEncoding
 
         start = self.mean_field.architecture.start_token or 0
@@ -243,6 +260,11 @@ def load(path: str | os.PathLike[str], *, model: Any = None, tokenizer: Any = No
         path: The field's file, or `hf://OWNER/REPO/FILE` for one on the Hub.
         model: The model, where the field names no Hub model or folder, or the folder has moved.
         tokenizer: The tokenizer of that `model`, if it does not name its own.
+
+    Examples:
+        >>> field.save("pythia.field")
+        >>> af.load("pythia.field").meta["model"]
+        'EleutherAI/pythia-14m'
     """
     file = local_file(path).absolute()
     field = Field(*read_field(file), files=(file,))

@@ -23,8 +23,11 @@ class Group:
         mode: by default the call's. "intact" exempts the heads from earlier groups.
         positions: indices, names of places or pieces of the text. By default the call's.
 
-    Example:
-        >>> everything_else = Group(but="9.6,9.9", mode="pattern", positions=-1)
+    Examples:
+        >>> groups = [af.Group(but="3.0", mode="pattern"), af.Group("3.0", mode="zero")]
+        >>> result = af.substitution_losses(field, prompts, heads=groups)
+        >>> [row["mode"] for row in result.rows]
+        ['intact', 'pattern+zero']
     """
 
     heads: Heads = None

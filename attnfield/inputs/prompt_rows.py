@@ -63,10 +63,11 @@ class Prompts(Sequence[dict[str, Any]]):
 
     Each of the four keywords takes a list with an entry for each prompt, or one entry for all.
 
-    Example:
+    Examples:
         >>> text = "When Mary and John went out, John gave it to"
-        >>> len(Prompts([text], answer=" Mary", wrong=" John", at={"S2": [" John", 2]}))
-        1
+        >>> asked = af.Prompts([text], answer=" Mary", wrong=" John", at={"S2": [" John", 2]})
+        >>> af.deviation_vectors(field, asked, positions="S2").sites.token.tolist()
+        [' John']
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class Prompts(Sequence[dict[str, Any]]):
         Args:
             field: a field or its path.
             padding_side: "left" for generation, and to have each prompt's end at index -1.
-            options: `model` and `tokenizer`, where the field names none.
+            **options: `model` and `tokenizer`, where the field names none.
         """
         from attnfield.inputs.prompts import model_inputs
 

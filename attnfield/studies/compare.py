@@ -30,7 +30,11 @@ class Comparison(Result):
     and the change in the mass on the start, itself, the previous token and copies."""
 
     def top(self, count: int = 10) -> list[dict[str, Any]]:
-        """The rows of the `count` heads that differ most."""
+        """The rows of the heads that differ most.
+
+        Args:
+            count: how many.
+        """
         return self.rows[:count]
 
     def plot(self, ax: "Axes | None" = None, value: str | None = None) -> "Axes":
@@ -55,6 +59,11 @@ def compare(field: FieldLike, other: FieldLike) -> Comparison:
     Args:
         field: a `Field`, or its file.
         other: one with as many heads, the same token ids and windows as long.
+
+    Examples:
+        >>> other = af.fit("EleutherAI/pythia-14m", held_out, context=128, max_tokens=8000)
+        >>> af.compare(field, other).top(1)[0]["ratio"] < 5  # one kind of text, so little but noise
+        True
     """
     field, other = (side if isinstance(side, Field) else load(side) for side in (field, other))
     one, two = gathered(field.mean_field), gathered(other.mean_field)

@@ -29,7 +29,11 @@ class ErrorBudget(Result):
     """Rows: layer, term, size (the mean of ‖term‖ / ‖μ‖) and share (⟨term, error⟩ / ‖error‖²)."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Each term by layer, on `ax` or a new figure."""
+        """Each term by layer.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.rollout import plot_error_budget
 
         return plot_error_budget(self.to_frame(), ax)
@@ -65,6 +69,11 @@ def error_budget(
         device: by default, CUDA if present.
         dtype: by default, float32.
         seed: fixes the sample of text and the classes.
+
+    Examples:
+        >>> budget = af.error_budget("EleutherAI/pythia-14m", fitted, max_tokens=2000).to_frame()
+        >>> budget.query("layer == 6").share.sum().round(6).item()
+        1.0
     """
     corpus = checked(corpus)
     source = open_model(model, tokenizer, revision, device, dtype, start_token_of(corpus))

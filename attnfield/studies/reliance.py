@@ -34,7 +34,11 @@ class Reliance(Result):
     """
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The mean score against the reliance on the context, on `ax` or a new figure."""
+        """The mean score against the reliance on the context.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.deviation import plot_reliance
 
         return plot_reliance(self.to_frame(), ax)
@@ -64,6 +68,11 @@ def reliance(
         count: prompts at each level.
         seed: draws the prompts.
         **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> none, all_repeated = af.reliance(field, levels=[0, 1], count=8).rows
+        >>> all_repeated["reliance"] > none["reliance"]
+        True
     """
     dial = np.array((SHARES if task is None else SHOTS) if levels is None else levels).tolist()
     if limits.counted("--count", count, limits.PROMPTS) < 2 or len(set(dial)) < 2:

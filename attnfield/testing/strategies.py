@@ -83,7 +83,6 @@ def models(
     """Synthetic models of one or two layers, with one to three heads.
 
     Args:
-        draw: given by Hypothesis.
         types: how many, or a strategy for that.
         head: by default `heads()`.
         dtypes: the precisions to choose from.
@@ -115,7 +114,6 @@ def windows_for(
     """Windows of some language, [count, length], with the model's start token if it has one.
 
     Args:
-        draw: given by Hypothesis.
         model: a synthetic model, or the `Decoder` of a pretrained one.
         lengths: to choose from, the start token included.
         counts: the fewest and the most windows.
@@ -137,7 +135,6 @@ def cases(
     """A model and windows for it: the leading arguments of each assertion.
 
     Args:
-        draw: given by Hypothesis.
         model: by default `models()`.
         sizes: as for `windows_for`.
     """

@@ -20,7 +20,14 @@ _FALSE_ALARMS_PER_RUN = 1e-3
 
 @dataclass(frozen=True)
 class Check:
-    """A named prediction, what was measured, and how far apart the two may be."""
+    """A named prediction, what was measured, and how far apart the two may be.
+
+    Args:
+        check: its name.
+        predicted: by the theory.
+        measured: on the simulator.
+        tolerance: the largest difference that passes.
+    """
 
     check: str
     predicted: float

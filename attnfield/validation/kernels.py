@@ -20,7 +20,11 @@ _TEXT_LENGTH = 5
 
 
 def planted_kernel_check(seed: int = 0) -> Check:
-    """The estimator on a planted head over a Markov language, against the exact kernel."""
+    """The estimator on a planted head over a Markov language, against the exact kernel.
+
+    Args:
+        seed: draws the model and the text.
+    """
     return _entries_check("kernel: planted head, Markov text", curves.kernel_entries(seed))
 
 

@@ -38,6 +38,7 @@ GROUPS: tuple[Group, ...] = (
     scores.corrected_cosine_checks,
     particle_checks,
 )
+"""The library's own checks. Each is a function from a seed to some `Check`s."""
 
 
 class Validation(Result):
@@ -45,10 +46,15 @@ class Validation(Result):
 
     @property
     def passed(self) -> bool:
+        """Whether every check did."""
         return all(row["passed"] for row in self.rows)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Each check against its tolerance, on `ax` or a new figure."""
+        """Each check against its tolerance.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.checks import plot_checks
 
         return plot_checks(self.to_frame(), ax)
@@ -62,6 +68,11 @@ def validate(seed: int = 0, *, checks: Group | Iterable[Group] | None = None) ->
         seed: fixes every model and every text.
         checks: your own, in place of the library's: functions that take a seed and give `Check`s.
             `[*GROUPS, yours]` runs both.
+
+    Examples:
+        >>> from attnfield.validation import planted_kernel_check
+        >>> af.validate(checks=planted_kernel_check).passed
+        True
     """
     seed = whole_number("seed", seed, low=0)
     groups = GROUPS if checks is None else [checks] if callable(checks) else list(checks)

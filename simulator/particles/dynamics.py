@@ -28,12 +28,14 @@ _MOST_STEPS = 2.0**53
 class Dynamics:
     """Each token moves by Σⱼ Aᵢⱼ·V xⱼ, with Aᵢⱼ ∝ exp(β⟨Q xᵢ, K xⱼ⟩).
 
-    Attributes:
-        softmax: rows of A sum to 1. Otherwise the exponentials are divided by n.
+    Args:
+        softmax: rows of A sum to 1. Otherwise the exponentials are divided by n, which needs
+            the sphere.
         causal: token i sees only j ≤ i.
         sphere: tokens are normalised at the start and after every step.
         residual: a step adds to x. Otherwise it replaces x, which has no continuous limit.
-        query, key: Q and K, each [r, d]. None is the identity.
+        query: Q, [r, d]. None is the identity.
+        key: K, [r, d]. None is the identity.
         value: V, [d, d]. None is the identity.
     """
 
@@ -66,6 +68,7 @@ def trajectories(
         step: h. Layer l is at time l·h.
         method: "euler" is a transformer's layer, x ← normalise(x + h·attention). "rk4" follows
             the continuous limit to fourth order.
+        dynamics: the rule. By default, softmax attention on the sphere with identity matrices.
 
     Raises:
         AttnfieldError: on bad input, and if a position stops being finite.

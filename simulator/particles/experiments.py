@@ -23,7 +23,16 @@ def simulate_flow_cosine(
     *,
     step: float = 0.01,
 ) -> Floats:
-    """The mean cosine [*beta.shape, R] of an equiangular start at each time, by RK4."""
+    """`flow_cosine`, [*beta.shape, R]: the mean cosine of an equiangular start, by RK4.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        times: [R], from 0 upwards.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
+        step: the longest step of the integrator.
+    """
     start = equiangular_start(tokens, cosine)
     return _mean_cosine(trajectories(start, beta, times, step, "rk4", Dynamics(softmax=softmax)))
 
@@ -36,7 +45,16 @@ def simulate_layer_cosine(
     step: float = 0.1,
     softmax: bool = True,
 ) -> Floats:
-    """The mean cosine [*beta.shape, layers + 1] of an equiangular start, from layer 0."""
+    """`layer_cosine`, [*beta.shape, layers + 1]: the mean cosine of an equiangular start.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        layers: how many to apply.
+        step: h. Layer l is at time l·h.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
+    """
     times = positive_number("step", step) * np.arange(whole_number("layers", layers, low=0) + 1)
     start = equiangular_start(tokens, cosine)
     return _mean_cosine(trajectories(start, beta, times, step, "euler", Dynamics(softmax=softmax)))
@@ -45,13 +63,26 @@ def simulate_layer_cosine(
 def simulate_causal_pair_cosine(
     cosine: float, beta: ArrayLike, times: ArrayLike, *, step: float = 0.01
 ) -> Floats:
-    """The cosine [*beta.shape, R] of two tokens under the causal mask, by RK4."""
+    """`causal_pair_cosine`, [*beta.shape, R], by RK4.
+
+    Args:
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        times: [R], from 0 upwards.
+        step: the longest step of the integrator.
+    """
     start = equiangular_start(2, cosine)
     return _mean_cosine(trajectories(start, beta, times, step, "rk4", Dynamics(causal=True)))
 
 
 def simulate_scaled_cosine(tokens: int, cosine: float, gamma: ArrayLike) -> Floats:
-    """The mean cosine [*gamma.shape] after one layer with β = γ·ln n and no residual."""
+    """`scaled_cosine`, [*gamma.shape]: the mean cosine of an equiangular start.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        gamma: γ ≥ 0, a number or an array.
+    """
     start = equiangular_start(tokens, cosine)
     beta = finite_array("gamma", gamma, low=0) * np.log(tokens)
     paths = trajectories(start, beta, [1], step=1, dynamics=Dynamics(residual=False))
@@ -70,10 +101,21 @@ def simulate_gaussian_closure(
     step: float = 0.05,
     seed: int = 0,
 ) -> tuple[Floats, Floats]:
-    """The means [S, R, d] and covariances [S, R, d, d] of S Gaussian clouds under the no-norm flow.
+    """`gaussian_closure`: the means [S, R, d] and covariances [S, R, d, d] of S finite clouds.
 
     A finite cloud moves no faster than its farthest token allows, so it grows at most
     exponentially, even where the closure blows up.
+
+    Args:
+        mean: m at time 0, [d].
+        covariance: Σ at time 0, [d, d].
+        logit_matrix: A, [d, d].
+        value_matrix: V, [d, d].
+        times: [R], from 0 upwards.
+        tokens: in each cloud.
+        starts: the number of clouds, S.
+        step: the longest step of the integrator.
+        seed: draws them.
     """
     cloud = gaussian_starts(starts, whole_number("tokens", tokens, low=2), mean, covariance, seed)
     square = (cloud.shape[-1],) * 2

@@ -9,13 +9,22 @@ from attnfield.theory.core.errors import AttnfieldError
 
 
 def pair_cosines(positions: ArrayLike) -> Floats:
-    """⟨xᵢ, xⱼ⟩ for each pair i < j, [..., n(n - 1)/2]. On the sphere these are cosines."""
+    """⟨xᵢ, xⱼ⟩ for each pair i < j, [..., n(n - 1)/2]. On the sphere these are cosines.
+
+    Args:
+        positions: [..., n, d].
+    """
     gram = _gram(positions)
     return gram[..., *np.triu_indices(gram.shape[-1], 1)]
 
 
 def log_energy(positions: ArrayLike, beta: float) -> Floats:
-    """ln Σᵢⱼ exp(β⟨xᵢ, xⱼ⟩), [...]. The logarithm stays finite where the energy would not."""
+    """ln Σᵢⱼ exp(β⟨xᵢ, xⱼ⟩), [...]. The logarithm stays finite where the energy would not.
+
+    Args:
+        positions: [..., n, d].
+        beta: the inverse temperature β ≥ 0.
+    """
     return logsumexp(finite_number("beta", beta, low=0) * _gram(positions), axis=(-2, -1))
 
 

@@ -21,20 +21,17 @@ _MOST_DEPTHS = 200
 
 @dataclass(frozen=True, eq=False)
 class PhaseDiagram:
-    """Where tokens have clustered, and where theory expects them to.
-
-    Attributes:
-        beta: [B].
-        times: [R], depth as layer·step.
-        clustered: [B, R], the share of token pairs whose cosine has reached the threshold.
-        boundary: [B], the time at which theory has orthogonal tokens reach it, which is the limit
-            of high dimension. For "euler", inf where that is past the last layer.
-    """
+    """Where tokens have clustered, and where theory expects them to."""
 
     beta: Floats
+    """[B]"""
     times: Floats
+    """[R], depth as layer·step."""
     clustered: Floats
+    """[B, R], the share of token pairs whose cosine has reached the threshold."""
     boundary: Floats
+    """[B], the time at which theory has orthogonal tokens reach it, which is the limit of high
+    dimension. For "euler", inf where that is past the last layer."""
 
 
 def phase_diagram(
@@ -50,7 +47,20 @@ def phase_diagram(
     method: Method = "euler",
     seed: int = 0,
 ) -> PhaseDiagram:
-    """Follow the same uniform starts under each `beta` [B], measuring at up to 201 even depths."""
+    """Follow the same uniform starts under each β, measuring at up to 201 even depths.
+
+    Args:
+        tokens: their number n.
+        dimension: of the space that the sphere lies in.
+        beta: [B].
+        layers: how many to apply.
+        step: h. Layer l is at time l·h.
+        starts: independent systems at each β.
+        threshold: the cosine at which tokens count as clustered.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
+        method: as in `trajectories`.
+        seed: draws the starts.
+    """
     betas = finite_array("beta", beta, ("B",), low=0)
     stride = -(-whole_number("layers", layers) // _MOST_DEPTHS)
     times = positive_number("step", step) * np.append(np.arange(0, layers, stride), layers)

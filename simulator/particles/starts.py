@@ -12,7 +12,14 @@ from attnfield.theory.core.arguments import (
 
 
 def uniform_starts(starts: int, tokens: int, dimension: int, seed: int = 0) -> Floats:
-    """Independent tokens, uniform on the unit sphere."""
+    """[S, n, d]: independent tokens, uniform on the unit sphere.
+
+    Args:
+        starts: the number of systems, S.
+        tokens: in each, n.
+        dimension: d.
+        seed: draws them.
+    """
     x = _standard_normal(starts, tokens, whole_number("dimension", dimension), seed)
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
@@ -20,7 +27,15 @@ def uniform_starts(starts: int, tokens: int, dimension: int, seed: int = 0) -> F
 def gaussian_starts(
     starts: int, tokens: int, mean: ArrayLike, covariance: ArrayLike, seed: int = 0
 ) -> Floats:
-    """Independent tokens with `mean` [d] and `covariance` [d, d]."""
+    """[S, n, d]: independent Gaussian tokens.
+
+    Args:
+        starts: the number of systems, S.
+        tokens: in each, n.
+        mean: [d].
+        covariance: [d, d].
+        seed: draws them.
+    """
     centre, spread = gaussian_moments(mean, covariance)
     variances, axes = np.linalg.eigh(spread)
     root = axes * np.sqrt(variances.clip(0)) @ axes.T
@@ -28,7 +43,12 @@ def gaussian_starts(
 
 
 def equiangular_start(tokens: int, cosine: float) -> Floats:
-    """[1, n, n]: unit tokens with the same cosine between every pair."""
+    """[1, n, n]: unit tokens with the same cosine between every pair.
+
+    Args:
+        tokens: their number n.
+        cosine: between each pair.
+    """
     n, rho = common_cosine(tokens, cosine)
     across, along = np.sqrt(1 - rho), np.sqrt(1 + (n - 1) * rho)
     return (across * np.eye(n) + (along - across) / n)[None]

@@ -35,7 +35,18 @@ def simulate_kernel(
     shards: int = measure.SHARDS,
     seed: int = 0,
 ) -> Estimate:
-    """`exact_kernel`, [V, V]. Its standard error is `kernel_standard_error` over `shards` fits."""
+    """`exact_kernel`, [V, V]. Its standard error is `kernel_standard_error` over `shards` fits.
+
+    Args:
+        transition: [V, V], of the Markov language.
+        pair_weights: [V, V], query type by key type.
+        lag_weights: one for each text position, from lag 0.
+        context: the window's length, with the start token if there is one.
+        start_weight: a number or [V]. None means that windows have no start token.
+        windows: how many to draw.
+        shards: equal parts of them, each fitted alone.
+        seed: draws the windows.
+    """
     language = Markov(transition)
     model = _planted_model(language, pair_weights, lag_weights, start_weight)
     tokens = language.sample(windows, context, seed, start=start_weight is not None)
@@ -54,7 +65,19 @@ def simulate_kernel_errors(
     repeats: int = 16,
     seed: int = 0,
 ) -> Floats:
-    """K̂ - `truth` in independent fits, [repeats, V, V]: what `kernel_standard_error` predicts."""
+    """K̂ - `truth` in independent fits, [repeats, V, V]: what `kernel_standard_error` predicts.
+
+    Args:
+        transition: [V, V], of the Markov language.
+        pair_weights: [V, V], query type by key type.
+        lag_weights: one for each text position, from lag 0.
+        context: the window's length, with the start token if there is one.
+        start_weight: a number or [V]. None means that windows have no start token.
+        truth: K, [V, V], such as `exact_kernel` gives.
+        windows: in each fit.
+        repeats: the number of fits.
+        seed: draws the windows.
+    """
     language = Markov(transition)
     model = _planted_model(language, pair_weights, lag_weights, start_weight)
     tokens = language.sample(windows * repeats, context, seed, start=start_weight is not None)
@@ -70,7 +93,15 @@ def simulate_long_context_kernel(
     windows: int = 256,
     seed: int = 0,
 ) -> Estimate:
-    """`long_context_kernel`, [V, V], from a head with no mask, so that every query has `keys`."""
+    """`long_context_kernel`, [V, V], from a head with no mask.
+
+    Args:
+        frequencies: p, [V].
+        pair_weights: w, [V, V], query type by key type.
+        keys: of every query: the window's length.
+        windows: how many to draw.
+        seed: draws the windows.
+    """
     language, model = _unmasked(frequencies, pair_weights)
     return _first_kernel(model, language.sample(windows, keys, seed, start=False))
 
@@ -84,7 +115,16 @@ def simulate_fluctuation_variance(
     windows: int = 2048,
     seed: int = 0,
 ) -> Estimate:
-    """`fluctuation_variance`, [*keys.shape, V]: the mean of ‖output - K @ v̄‖² with no mask."""
+    """`fluctuation_variance`, [*keys.shape, V]: the mean of ‖output - K @ v̄‖² with no mask.
+
+    Args:
+        frequencies: p, [V].
+        pair_weights: w, [V, V], query type by key type.
+        values: v, [V, d], by type.
+        keys: their number m, or an array of numbers.
+        windows: to draw for each number of keys.
+        seed: draws the windows.
+    """
     language, model = _unmasked(frequencies, pair_weights, values)
     found = []
     for index, length in enumerate(np.ravel(keys)):
@@ -106,7 +146,13 @@ def simulate_fluctuation_variance(
 def simulate_one_step_terms(
     attention: ArrayLike, tokens: ArrayLike, values: ArrayLike
 ) -> tuple[Floats, Floats]:
-    """`one_step_terms`: the fitted K @ v̄, and the measured mean output less that, each [V, d]."""
+    """`one_step_terms`: the fitted K @ v̄, and the measured mean output less that, each [V, d].
+
+    Args:
+        attention: [W, T, T], query by key.
+        tokens: [W, T], types from 0 to V - 1.
+        values: [W, T, d].
+    """
     pattern = probabilities("attention", attention, ("W", "T", "T"))
     ids = finite_array("tokens", tokens, pattern.shape[:2], low=0).astype(np.int64)
     types = int(ids.max()) + 1
@@ -119,7 +165,12 @@ def simulate_one_step_terms(
 
 
 def simulate_induction_attention(gain: ArrayLike, other_keys: ArrayLike) -> Floats:
-    """`induction_attention`, read from the kernel of one window. It needs two other keys."""
+    """`induction_attention`, read from the kernel of one window.
+
+    Args:
+        gain: κ, by which the matched key's logit lies above the others'.
+        other_keys: their number, at least 2. It broadcasts with `gain`.
+    """
 
     def attention(strength: float, others: int) -> float:
         model = SyntheticModel(others, Head(InductionMatch(strength=strength)), start=False)
@@ -133,7 +184,14 @@ def simulate_induction_attention(gain: ArrayLike, other_keys: ArrayLike) -> Floa
 def simulate_induction_deviation(
     gain: ArrayLike, target_value: ArrayLike, other_values: ArrayLike, *, seed: int = 0
 ) -> Floats:
-    """`induction_deviation`, [*gain.shape, d], against the mean field fitted at gain 0."""
+    """`induction_deviation`, [*gain.shape, d], against the mean field fitted at gain 0.
+
+    Args:
+        gain: κ, as in `induction_attention`.
+        target_value: the value of the key that is matched, [d].
+        other_values: those of the other keys, [m, d].
+        seed: draws the windows that are fitted.
+    """
     target = finite_array("target_value", target_value, ("d",))
     others = finite_array("other_values", other_values, ("m", len(target)))
     if (types := len(others)) < 2:

@@ -24,7 +24,11 @@ KINDS = (*PLANTED_KINDS, InductionMatch, Content, WindowPart)
 
 
 class Head:
-    """Attention is the softmax of the parts' sum. With no parts it is uniform."""
+    """Attention is the softmax of the parts' sum. With no parts it is uniform.
+
+    Args:
+        *parts: the terms of its logits. They are copied.
+    """
 
     def __init__(self, *parts: Part):
         for part in parts:
@@ -37,7 +41,11 @@ class Head:
         return f"Head({', '.join(map(repr, self.parts))})"
 
     def active(self, kind: type) -> list[Any]:
-        """The parts of one kind whose strength is not zero."""
+        """The parts of one kind whose strength is not zero.
+
+        Args:
+            kind: a class of part.
+        """
         return [part for part in self.parts if isinstance(part, kind) and part.strength != 0]
 
     @property
@@ -46,22 +54,43 @@ class Head:
         return all(isinstance(part, PLANTED_KINDS) for part in self.active(Part))
 
     def pair_logits(self, types: int) -> Floats:
-        """[types, types]"""
+        """The sum of the pair parts, [types, types], query by key.
+
+        Args:
+            types: how many the language has.
+        """
         return self._sum(PairPart, lambda part: part.table(types), (types, types))
 
     def lag_logits(self, lags: np.ndarray) -> Floats:
+        """The sum of the lag parts at each lag.
+
+        Args:
+            lags: each is i - j.
+        """
         return self._sum(LagPart, lambda part: part.profile(lags), lags.shape)
 
     def start_logits(self, types: int) -> Floats:
-        """[types], by the query's type."""
+        """The logit of the start token, [types], by the query's type.
+
+        Args:
+            types: how many the language has.
+        """
         return self._sum(StartSink, lambda part: part.by_query(types), (types,))
 
     def match_logits(self, types: int) -> Floats:
-        """[types], by the query's type."""
+        """The gain of an induction match, [types], by the query's type.
+
+        Args:
+            types: how many the language has.
+        """
         return self._sum(InductionMatch, lambda part: part.by_query(types), (types,))
 
     def content_maps(self, width: int) -> Floats:
-        """W_Q and W_K of all content parts side by side, [2, w, ranks]."""
+        """W_Q and W_K of all content parts side by side, [2, w, ranks].
+
+        Args:
+            width: w, of the residual stream.
+        """
         maps = [np.zeros((2, width, 0))]
         for part in self.active(Content):
             both = finite_array(type(part).__name__, part.maps(width), (2, width, "rank"))
@@ -71,7 +100,13 @@ class Head:
     def weights(
         self, types: int, context: int, start: bool = True
     ) -> tuple[Floats, Floats, int, Floats | None]:
-        """The planted parts as the arguments of `exact_kernel` that follow `transition`."""
+        """The planted parts as the arguments of `exact_kernel` that follow `transition`.
+
+        Args:
+            types: how many the language has.
+            context: the window's length.
+            start: whether it begins with a start token.
+        """
         pair, lag = self.pair_logits(types), self.lag_logits(np.arange(context))
         sink = self.start_logits(types) - lag.max()
         # A query's logits can share any shift, and this one keeps their exponentials finite.

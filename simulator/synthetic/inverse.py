@@ -19,11 +19,16 @@ _LARGEST_STEP = 3.0
 def head_with_kernel(
     kernel: ArrayLike, language: Language, context: int, start: bool = True
 ) -> Head:
-    """A causal head of pair affinities whose corpus kernel is `kernel` [V, V], to 1e-10.
+    """A causal head of pair affinities that has a given corpus kernel, to 1e-10.
 
-    With `start`, what a row lacks of 1 goes to the start token. A query can give a set of types
-    no more than the probability that one of them is among its keys. If the target asks for more,
-    no causal head has it, and the error names the set.
+    A query can give a set of types no more than the probability that one of them is among its
+    keys. If the target asks for more, no causal head has it, and the error names the set.
+
+    Args:
+        kernel: the target, [V, V].
+        language: a `Markov` or `Zipf` one.
+        context: the window's length.
+        start: whether it begins with a start token, which gets what a row lacks of 1.
     """
     if not isinstance(language, Markov | Zipf):
         raise AttnfieldError("language must be Markov or Zipf: others have no exact kernel")

@@ -29,7 +29,14 @@ class Language(ABC):
     types: int
 
     def sample(self, windows: int, context: int, seed: int = 0, start: bool = True) -> np.ndarray:
-        """Token ids, int64 [windows, context]. With `start`, column 0 holds the id `types`."""
+        """Token ids, int64 [windows, context].
+
+        Args:
+            windows: how many.
+            context: their length.
+            seed: draws them.
+            start: whether column 0 holds the start token, whose id is `types`.
+        """
         first = int(start)
         shape = whole_number("windows", windows), whole_number("context", context, low=first + 1)
         sizes.require_size("context", context, most=sizes.CONTEXT)
@@ -40,11 +47,22 @@ class Language(ABC):
 
     @abstractmethod
     def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
-        """[windows, length], with no start token."""
+        """Token ids [windows, length], with no start token.
+
+        Args:
+            windows: how many.
+            length: of each.
+            random: to draw them with.
+        """
 
 
 class Zipf(Language):
-    """Independent tokens with `frequencies` p[t] ∝ (t + 1)^-exponent."""
+    """Independent tokens with `frequencies` p[t] ∝ (t + 1)^-exponent.
+
+    Args:
+        types: how many. Their ids are 0 to types - 1.
+        exponent: 0 makes them uniform.
+    """
 
     def __init__(self, types: int, exponent: float = 1.0):
         self.types = counted("types", types, sizes.TYPES)
@@ -53,6 +71,7 @@ class Zipf(Language):
 
     @property
     def transition(self) -> Floats:
+        """[types, types], with `frequencies` in every row."""
         sizes.require_size("types × types", self.types, self.types)
         return np.tile(self.frequencies, (self.types, 1))
 
@@ -61,7 +80,11 @@ class Zipf(Language):
 
 
 class Markov(Language):
-    """The stationary chain with P(next = t | this = s) = transition[s, t]."""
+    """The stationary chain with P(next = t | this = s) = transition[s, t].
+
+    Args:
+        transition: [V, V], row-stochastic and irreducible.
+    """
 
     def __init__(self, transition: ArrayLike):
         self.transition = probabilities("transition", transition, ("V", "V"))
@@ -70,7 +93,13 @@ class Markov(Language):
 
     @classmethod
     def random(cls, types: int, seed: int = 0, concentration: float = 1.0) -> "Markov":
-        """Rows from a symmetric Dirichlet. A low `concentration` makes them peaked."""
+        """A chain whose rows come from a symmetric Dirichlet.
+
+        Args:
+            types: how many. Their ids are 0 to types - 1.
+            seed: draws the rows.
+            concentration: a low one makes them peaked.
+        """
         return cls(_dirichlet_rows(types, types, concentration, seed))
 
     def text(self, windows: int, length: int, random: np.random.Generator) -> np.ndarray:
@@ -78,7 +107,14 @@ class Markov(Language):
 
 
 class Topics(Language):
-    """Each window picks a row of `frequencies` [topics, types] and draws its tokens from it."""
+    """Each window picks a row of `frequencies` [topics, types] and draws its tokens from it.
+
+    Args:
+        types: how many. Their ids are 0 to types - 1.
+        topics: the number of rows.
+        concentration: of the Dirichlet that they come from. A low one makes them peaked.
+        seed: draws them.
+    """
 
     def __init__(self, types: int, topics: int = 4, concentration: float = 0.3, seed: int = 0):
         self.frequencies = _dirichlet_rows(topics, types, concentration, seed, "topics")
@@ -94,7 +130,12 @@ class Topics(Language):
 
 
 class Repeated(Language):
-    """Each window draws `period` distinct types (all, by default) and repeats them in order."""
+    """Each window draws some distinct types and repeats them in order.
+
+    Args:
+        types: how many. Their ids are 0 to types - 1.
+        period: how many a window draws. By default, all.
+    """
 
     def __init__(self, types: int, period: int | None = None):
         self.types = counted("types", types, sizes.TYPES)
@@ -114,6 +155,12 @@ class Induction(Language):
     Any other type is followed by a trigger with probability `trigger_rate`, so that every seed's
     language rewards induction alike. A trigger's successor is uniform over the other types, and
     `transition` holds that average in its row.
+
+    Args:
+        types: how many. Their ids are 0 to types - 1.
+        triggers: how many of the most frequent types are triggers.
+        seed: draws the bigrams.
+        trigger_rate: between 0 and 1.
     """
 
     def __init__(

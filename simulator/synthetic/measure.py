@@ -24,8 +24,12 @@ EXACT_ROUNDS = 100
 
 
 class Estimate(NamedTuple):
+    """What a simulation measured."""
+
     value: Floats
+    """In the shape of its closed form."""
     standard_error: Floats
+    """Of each entry."""
     samples: int
     """The number of independent draws behind the standard error."""
 
@@ -78,7 +82,13 @@ def kernel_matrices(model: SyntheticModel, tokens: np.ndarray) -> Floats:
 
 
 def measure_kernels(model: SyntheticModel, tokens: np.ndarray, shards: int = SHARDS) -> Estimate:
-    """Every head's K, [layers, heads, types, types], with its error from fits to equal shards."""
+    """Every head's K, [layers, heads, types, types], with its error from fits to equal shards.
+
+    Args:
+        model: the one to measure.
+        tokens: its windows, [windows, T].
+        shards: how many.
+    """
     shape, types = model.architecture, model.types
     if len(tokens) < shards:
         raise AttnfieldError(f"windows must be at least {shards}, not {len(tokens)}")

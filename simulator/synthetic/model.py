@@ -40,14 +40,19 @@ class SyntheticModel:
 
     Args:
         types: the text's ids are 0 to types - 1. The start token's id is `types`.
-        heads: a head or a list of heads, used in each of `layers` layers (default 1), or one
-            list for each layer.
+        heads: a head or a list of heads, used in every layer, or one list for each layer.
+        layers: how many. By default 1, or as many as `heads` has lists.
         width: of the residual stream. A head has max(1, width // heads) numbers.
+        causal: whether a query sees only itself and earlier keys.
+        start: whether windows begin with a start token.
         norm: whether N is a layer norm or the identity.
+        mlp: the strength of a random ReLU MLP.
         positional: the size of a sinusoid added to the embeddings. At 0, the first layer's values
             depend on the type alone.
         values: [vocabulary, w]. These replace the random embeddings, with W_V = W_O = I in every
             head, so they are the first layer's values.
+        dtype: float64 or float32.
+        seed: draws the weights.
     """
 
     device = torch.device("cpu")
@@ -159,7 +164,11 @@ class SyntheticModel:
         return residual
 
     def forward(self, tokens: Tensor | np.ndarray) -> Tensor:
-        """The residual after the last block, [B, T] -> [B, T, w]."""
+        """The residual after the last block, [B, T, w].
+
+        Args:
+            tokens: ids, [B, T].
+        """
         return run_blocks(self, torch.as_tensor(tokens))
 
     def values_only(self) -> Self:

@@ -17,7 +17,11 @@ from attnfield.theory.core.limits import counted
 
 @dataclass(eq=False)
 class Part:
-    """A term of the logits, multiplied by `strength`."""
+    """A term of a head's logits. Below, the query at i has type s and the key at j has type t.
+
+    Args:
+        strength: multiplies the term.
+    """
 
     strength: float = field(default=1.0, kw_only=True)
 
@@ -27,7 +31,11 @@ class PairPart(Part, ABC):
 
     @abstractmethod
     def table(self, types: int) -> ArrayLike:
-        """[types, types], query by key."""
+        """The logits, [types, types], query by key.
+
+        Args:
+            types: how many the language has.
+        """
 
 
 class LagPart(Part, ABC):
@@ -35,7 +43,11 @@ class LagPart(Part, ABC):
 
     @abstractmethod
     def profile(self, lags: np.ndarray) -> ArrayLike:
-        """One logit for each of `lags`, i - j. Negative lags look ahead."""
+        """One logit for each lag.
+
+        Args:
+            lags: each is i - j. Negative ones look ahead.
+        """
 
 
 class WindowPart(Part, ABC):
@@ -47,8 +59,11 @@ class WindowPart(Part, ABC):
     ) -> ArrayLike:
         """Anything that broadcasts to [B, Q, K].
 
-        `tokens` is [B, T] and the heads' `inputs` are [B, T, w]. `queries` [Q] are consecutive
-        positions, and `keys` [K] are the positions from 0.
+        Args:
+            tokens: [B, T].
+            inputs: of the heads, [B, T, w].
+            queries: [Q], consecutive positions.
+            keys: [K], the positions from 0.
         """
 
 
@@ -61,7 +76,11 @@ class UniformPairs(PairPart):
 
 @dataclass(eq=False)
 class BlockPairs(PairPart):
-    """1 where both types lie in the same one of `blocks` runs of consecutive ids."""
+    """1 where both types lie in the same block.
+
+    Args:
+        blocks: the number of runs of consecutive ids.
+    """
 
     blocks: int = 2
 
@@ -72,7 +91,12 @@ class BlockPairs(PairPart):
 
 @dataclass(eq=False)
 class LowRankPairs(PairPart):
-    """⟨a[s], b[t]⟩ / √rank, with standard normal a and b."""
+    """⟨a[s], b[t]⟩ / √rank, with standard normal a and b.
+
+    Args:
+        rank: the length of a[s] and b[t].
+        seed: draws them. Parts with equal seeds draw equal numbers.
+    """
 
     rank: int = 2
     seed: int = 0
@@ -86,7 +110,11 @@ class LowRankPairs(PairPart):
 
 @dataclass(eq=False)
 class MatrixPairs(PairPart):
-    """matrix[s, t]"""
+    """Any logit for each pair of types.
+
+    Args:
+        matrix: [types, types], at [s, t].
+    """
 
     matrix: ArrayLike
 
@@ -96,7 +124,11 @@ class MatrixPairs(PairPart):
 
 @dataclass(eq=False)
 class LagDecay(LagPart):
-    """-|lag| / scale"""
+    """-|i - j| / scale.
+
+    Args:
+        scale: the distance over which the logit falls by 1.
+    """
 
     scale: float = 8.0
 
@@ -106,7 +138,11 @@ class LagDecay(LagPart):
 
 @dataclass(eq=False)
 class LagPeak(LagPart):
-    """1 at one lag. The default makes a previous-token head."""
+    """1 at one lag. The default makes a previous-token head.
+
+    Args:
+        lag: i - j.
+    """
 
     lag: int = 1
 
@@ -116,7 +152,11 @@ class LagPeak(LagPart):
 
 @dataclass(eq=False)
 class LagProfile(LagPart):
-    """by_lag[|lag|], with the last entry for every lag beyond."""
+    """Any logit for each distance.
+
+    Args:
+        by_lag: at |i - j|. The last entry serves for every lag beyond.
+    """
 
     by_lag: ArrayLike
 
@@ -126,11 +166,20 @@ class LagProfile(LagPart):
 
 @dataclass(eq=False)
 class StartSink(Part):
-    """by_type[s] on the start token, or 1 for every query."""
+    """A logit on the start token.
+
+    Args:
+        by_type: [types], at s. By default, 1 for every query.
+    """
 
     by_type: ArrayLike | None = None
 
     def by_query(self, types: int) -> ArrayLike:
+        """The logit for each type of query, [types].
+
+        Args:
+            types: how many the language has.
+        """
         if self.by_type is None:
             return np.ones(types)
         return finite_array("by_type", self.by_type, (types,))
@@ -140,12 +189,18 @@ class StartSink(Part):
 class InductionMatch(Part):
     """1 on a key that follows another occurrence of the query's type, if that is a trigger.
 
-    By default every type is one.
+    Args:
+        triggers: their ids. By default every type is one.
     """
 
     triggers: Sequence[int] | None = None
 
     def by_query(self, types: int) -> ArrayLike:
+        """Whether each type is a trigger, [types].
+
+        Args:
+            types: how many the language has.
+        """
         if self.triggers is None:
             return np.ones(types)
         if not np.isin(finite_array("triggers", self.triggers, ("n",)), np.arange(types)).all():
@@ -155,13 +210,22 @@ class InductionMatch(Part):
 
 @dataclass(eq=False)
 class Content(Part):
-    """⟨x_i·W_Q, x_j·W_K⟩ / √rank on the head's input x, with Gaussian maps of variance 1/w."""
+    """⟨x_i·W_Q, x_j·W_K⟩ / √rank on the head's input x, with Gaussian maps of variance 1/w.
+
+    Args:
+        rank: the length of a query and a key.
+        seed: draws the maps. Parts with equal seeds draw equal numbers.
+    """
 
     rank: int = 8
     seed: int = 0
 
     def maps(self, width: int) -> ArrayLike:
-        """W_Q and W_K, [2, w, rank], with the scale folded in."""
+        """W_Q and W_K, [2, w, rank], with the scale folded in.
+
+        Args:
+            width: w, of the residual stream.
+        """
         maps = generator(self.seed).standard_normal(
             (2, width, counted("rank", self.rank, sizes.WIDTH))
         )
@@ -170,7 +234,11 @@ class Content(Part):
 
 @dataclass(eq=False)
 class Noise(WindowPart):
-    """Nearly normal, of variance 1, and fixed by the seed, the positions and the tokens so far."""
+    """Nearly normal, of variance 1, and fixed by the seed, the positions and the tokens so far.
+
+    Args:
+        seed: of the hash. Parts with equal seeds give equal noise.
+    """
 
     seed: int = 0
 

@@ -21,7 +21,11 @@ _NODES_PER_CHUNK = 64
 
 
 def stationary_distribution(transition: ArrayLike) -> Floats:
-    """π [V] with π·transition = π, for an irreducible row-stochastic `transition` [V, V]."""
+    """π [V], with π·transition = π.
+
+    Args:
+        transition: [V, V], row-stochastic and irreducible.
+    """
     reduced = probabilities("transition", transition, ("V", "V"))
     if connected_components(reduced > 0, connection="strong")[0] > 1:
         raise AttnfieldError("transition must let every type reach every other")

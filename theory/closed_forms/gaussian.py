@@ -20,9 +20,16 @@ def gaussian_closure(
     value_matrix: ArrayLike,
     times: ArrayLike,
 ) -> tuple[Floats, Floats]:
-    """The mean [R, d] and covariance [R, d, d] at `times` [R], for logits ⟨Ax, y⟩ and values Vy.
+    """The mean [R, d] and covariance [R, d, d] of a cloud, for logits ⟨Ax, y⟩ and values Vy.
 
-    m' = V(I + ΣA)m and Σ' = VΣAΣ + its transpose, from `mean` [d] and `covariance` [d, d].
+    m' = V(I + ΣA)m and Σ' = VΣAΣ + its transpose.
+
+    Args:
+        mean: m at time 0, [d].
+        covariance: Σ at time 0, [d, d].
+        logit_matrix: A, [d, d].
+        value_matrix: V, [d, d].
+        times: [R], from 0 upwards.
 
     Raises:
         AttnfieldError: if the solution blows up before the last time. The message says when.

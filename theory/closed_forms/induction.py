@@ -8,9 +8,11 @@ from attnfield.theory.core.arguments import Floats, finite_array
 
 
 def induction_attention(gain: ArrayLike, other_keys: ArrayLike) -> Floats:
-    """a = e^κ / (e^κ + m), the attention on a key whose logit is `gain` κ above m `other_keys`.
+    """a = e^κ / (e^κ + m), the attention on one key among others that are equal.
 
-    The arguments broadcast.
+    Args:
+        gain: κ, by which that key's logit lies above the others'.
+        other_keys: their number m. It broadcasts with `gain`.
     """
     m = finite_array("other_keys", other_keys, low=1)
     return expit(finite_array("gain", gain) - np.log(m))
@@ -19,9 +21,14 @@ def induction_attention(gain: ArrayLike, other_keys: ArrayLike) -> Floats:
 def induction_deviation(
     gain: ArrayLike, target_value: ArrayLike, other_values: ArrayLike
 ) -> Floats:
-    """The routing deviation from uniform attention, (a - 1/(m + 1))·(target - mean of the others).
+    """The routing deviation from uniform attention, [*gain.shape, d].
 
-    `target_value` is [d] and `other_values` is [m, d]. Returns [*gain.shape, d].
+    It is (a - 1/(m + 1))·(target - mean of the others).
+
+    Args:
+        gain: κ, as in `induction_attention`.
+        target_value: the value of the key that is matched, [d].
+        other_values: those of the other keys, [m, d].
     """
     target = finite_array("target_value", target_value, ("d",))
     others = finite_array("other_values", other_values, ("m", len(target)))

@@ -8,9 +8,13 @@ from attnfield.theory.core.errors import AttnfieldError
 
 
 def long_context_kernel(frequencies: ArrayLike, pair_weights: ArrayLike) -> Floats:
-    """K[s, t] = p[t]·w[s, t] / (p·w[s]), for `frequencies` p [V] and `pair_weights` w [V, V].
+    """K[s, t] = p[t]·w[s, t] / (p·w[s]), [V, V].
 
     A query with m keys is within O(1/m) of it, so a window's average is within O(ln T / T).
+
+    Args:
+        frequencies: p, [V].
+        pair_weights: w, [V, V], query type by key type.
     """
     p, relative = _relative_weights(frequencies, pair_weights)
     return p * relative
@@ -19,10 +23,15 @@ def long_context_kernel(frequencies: ArrayLike, pair_weights: ArrayLike) -> Floa
 def fluctuation_variance(
     frequencies: ArrayLike, pair_weights: ArrayLike, values: ArrayLike, keys: ArrayLike
 ) -> Floats:
-    """E‖output - o‖² = (1/m)·Σₜ p[t]·(w[s, t] / (p·w[s]))²·‖v[t] - o‖², to first order in 1/m.
+    """The variance of the output about its mean o, [*keys.shape, V], by query type.
 
-    `values` v is [V, d], o is the mean output, and `keys` m is a number or an array.
-    Returns [*keys.shape, V], by query type.
+    E‖output - o‖² = (1/m)·Σₜ p[t]·(w[s, t] / (p·w[s]))²·‖v[t] - o‖², to first order in 1/m.
+
+    Args:
+        frequencies: p, [V].
+        pair_weights: w, [V, V], query type by key type.
+        values: v, [V, d], by type.
+        keys: their number m, or an array of numbers.
     """
     p, relative = _relative_weights(frequencies, pair_weights)
     v = finite_array("values", values, (len(p), "d"))

@@ -24,9 +24,16 @@ _MERGED = 40.0
 def flow_cosine(
     tokens: int, cosine: float, beta: ArrayLike, times: ArrayLike, softmax: bool = True
 ) -> Floats:
-    """ρ [*beta.shape, R] at `times` [R], from ρ(0) = `cosine`.
+    """The cosine ρ [*beta.shape, R] that unit tokens share, in the continuous limit.
 
     ρ' = 2e^(βρ)(1 - ρ)(1 + (n - 1)ρ) / Z, with Z = e^β + (n - 1)e^(βρ), or n without the softmax.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        times: [R], from 0 upwards.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
     """
     n, rho = common_cosine(tokens, cosine)
     betas = finite_array("beta", beta, low=0)[..., None]
@@ -47,7 +54,15 @@ def flow_cosine(
 def clustering_time(
     tokens: int, cosine: float, beta: ArrayLike, threshold: float = 0.999, softmax: bool = True
 ) -> Floats:
-    """The time [*beta.shape] at which `flow_cosine` reaches `threshold`; inf if that overflows."""
+    """The time [*beta.shape] at which `flow_cosine` reaches `threshold`; inf if that overflows.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        threshold: the cosine at which tokens count as clustered.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
+    """
     n, rho = common_cosine(tokens, cosine)
     end = -np.log1p(-number_between("threshold", threshold, rho, 1))
     betas = finite_array("beta", beta, low=0)
@@ -59,6 +74,11 @@ def causal_pair_cosine(cosine: float, beta: ArrayLike, times: ArrayLike) -> Floa
     """ρ [*beta.shape, R] for two tokens under the causal mask: ρ' = (1 - ρ²)/(1 + e^(β(1 - ρ))).
 
     The first token stays put, so this is the unmasked pair at half speed.
+
+    Args:
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        times: [R], from 0 upwards.
     """
     return flow_cosine(2, cosine, beta, increasing_times(times) / 2)
 

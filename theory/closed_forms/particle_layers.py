@@ -25,6 +25,14 @@ def layer_cosine(
 
     With a = e^(βρ)/(e^β + (n - 1)e^(βρ)), c = 1 + h(1 - na), u = ha and
     k = (2cu + nu²)(1 + (n - 1)ρ), the next cosine is (c²ρ + k)/(c² + k).
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        layers: how many to apply.
+        step: h. Layer l is at time l·h.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
     """
     n, rho = common_cosine(tokens, cosine)
     betas, h = finite_array("beta", beta, low=0), positive_number("step", step)
@@ -43,14 +51,30 @@ def clustering_layer(
     threshold: float = 0.999,
     softmax: bool = True,
 ) -> Floats:
-    """The first layer [*beta.shape] at which `layer_cosine` reaches `threshold`, or else inf."""
+    """The first layer [*beta.shape] at which `layer_cosine` reaches `threshold`, or else inf.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        beta: the inverse temperature β ≥ 0, a number or an array.
+        layers: the most to try.
+        step: h. Layer l is at time l·h.
+        threshold: the cosine at which tokens count as clustered.
+        softmax: whether a row of weights sums to 1. Otherwise it is divided by n.
+    """
     path = layer_cosine(tokens, cosine, beta, layers, step, softmax)
     reached = path >= number_between("threshold", threshold, cosine, 1)
     return np.where(reached.any(axis=-1), reached.argmax(axis=-1), np.inf)
 
 
 def scaled_cosine(tokens: int, cosine: float, gamma: ArrayLike) -> Floats:
-    """ρ [*gamma.shape] after one layer with β = γ·ln n and no residual, exactly."""
+    """ρ [*gamma.shape] after one layer with β = γ·ln n and no residual, exactly.
+
+    Args:
+        tokens: their number n.
+        cosine: ρ at the start.
+        gamma: γ ≥ 0, a number or an array.
+    """
     n, rho = common_cosine(tokens, cosine)
     beta = finite_array("gamma", gamma, low=0) * np.log(float(n))
     return _next_cosine(n, np.array(rho), beta, residual=0, softmax=True)
@@ -59,7 +83,9 @@ def scaled_cosine(tokens: int, cosine: float, gamma: ArrayLike) -> Floats:
 def scaled_cosine_limit(cosine: float, gamma: ArrayLike) -> Floats:
     """`scaled_cosine` as n → ∞: 1, 4ρ/(1 + 3ρ) or ρ as γ is below, at or above 1/(1 - ρ).
 
-    Needs ρ > 0.
+    Args:
+        cosine: ρ > 0 at the start.
+        gamma: γ ≥ 0, a number or an array.
     """
     rho = number_between("cosine", cosine, 0, 1)
     ratio = finite_array("gamma", gamma, low=0) * (1 - rho)

@@ -29,7 +29,11 @@ class Curves(Result):
     the metric. Its 95% interval is over prompts, and for random heads over their draws too."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The metric as heads are removed or kept, on `ax` or a new figure."""
+        """The metric as heads are removed or kept.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.circuits import plot_curves
 
         return plot_curves(self.to_frame(), ax)

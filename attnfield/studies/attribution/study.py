@@ -47,13 +47,22 @@ class Attribution(Viewable):
     places: dict[str, PromptMeans] = field(default_factory=dict)
 
     def plot(self, ax: "Axes | None" = None, value: str = "effect") -> "Axes":
-        """A map of the column `value` by layer and head, on `ax` or a new figure."""
+        """A map of one column by layer and head.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+            value: the column to show.
+        """
         from attnfield.figures.deviation import plot_head_map
 
         return plot_head_map(self.to_frame(), ax, value)
 
     def top(self, count: int = 10) -> list[dict[str, Any]]:
-        """The `count` rows of the largest merit, whatever its sign. They serve as `heads=`."""
+        """The rows of the largest merit, whatever its sign. They serve as `heads=`.
+
+        Args:
+            count: how many.
+        """
         return sorted(self.rows, key=lambda row: -abs(row["merit"]))[:count]
 
     def by_place(self) -> "pd.DataFrame":
@@ -72,7 +81,11 @@ class Attribution(Viewable):
         return self._keys.copy()
 
     def by_token(self, prompt: int = 0) -> "pd.DataFrame":
-        """Each head's effect at each position of the prompt with the index `prompt`."""
+        """Each head's effect at each position of one prompt.
+
+        Args:
+            prompt: its index.
+        """
         count = len(self.run.readout.examples)
         return tables.by_token(
             self._checked_run(), limits.counted("prompt", prompt, count - 1, -count)
@@ -147,6 +160,12 @@ def attribute(
             a place, or a piece of the text.
         exact: how many top heads are also really replaced, one at a time, for `exact_effect`.
         **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> found = af.attribute(field, prompts, exact=1)
+        >>> best = found.top(1)[0]
+        >>> best["effect"] * best["exact_effect"] > 0  # replacing it confirms the sign
+        True
     """
     require_metric(metric)
     if reference not in (None, *defaults.REFERENCES):

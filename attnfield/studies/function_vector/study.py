@@ -40,11 +40,14 @@ _MOST_VALIDATION, _MOST_TEST, _LEAST_PAIRS = 80, 200, 12
 
 
 class Steering(NamedTuple):
-    """`vector` [w] is added to the output of block `layer` at the prompt's last position."""
+    """A function vector, and where it is added."""
 
     layer: int
+    """The block to whose output it is added, at the prompt's last position."""
     heads: list[tuple[int, int]]
+    """Each (layer, head) that it comes from."""
     vector: Tensor
+    """[w], with its gain."""
 
 
 @dataclass(repr=False)
@@ -55,9 +58,14 @@ class FunctionVectors(Result):
     """
 
     vectors: dict[str, Steering]
+    """A `Steering` for each method."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The accuracy of each method, on `ax` or a new figure."""
+        """The accuracy of each method.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.interventions import plot_function_vectors
 
         return plot_function_vectors(self.to_frame(), ax)
@@ -87,6 +95,13 @@ def function_vector(
         count: questions from which heads are found.
         seed: fixes the splits and the questions.
         **options: another model, device or precision: see `ModelOptions`.
+
+    Examples:
+        >>> words = "time year people way day man thing life hand part child eye week case".split()
+        >>> task = [(word, word.capitalize()) for word in words]
+        >>> result = af.function_vector(field, task, methods=["deviation"], shots=2, count=8)
+        >>> result.vectors["deviation"].vector.shape
+        torch.Size([128])
     """
     if unknown := set(methods) - set(METHODS):
         raise AttnfieldError(f"a method is one of {', '.join(METHODS)}, not {unknown.pop()!r}")

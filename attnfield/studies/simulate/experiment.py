@@ -47,10 +47,15 @@ class Experiment:
         context: their length, with the start token.
         seed: of the windows.
 
-    Example:
+    Examples:
+        >>> from attnfield.simulator import synthetic as sy
+        >>> from attnfield.studies.simulate import Experiment
         >>> def model(gain):
-        ...     return SyntheticModel(8, Head(InductionMatch(strength=gain)))
-        >>> Experiment(Zipf(8), model, "induction", {"gain": [0, 2, 4], "context": [8, 32]})
+        ...     return sy.SyntheticModel(8, sy.Head(sy.InductionMatch(strength=gain)))
+        >>> experiment = Experiment(sy.Zipf(8), model, "induction", {"gain": [0, 4]}, windows=64)
+        >>> weak, strong = af.simulate(experiment).rows
+        >>> strong["measured"] > weak["measured"]
+        True
     """
 
     language: Language | Callable[..., Language]
@@ -91,7 +96,12 @@ class Experiment:
         return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
     def at(self, point: Point, count: int = 1) -> Setting:
-        """Build and check one of `count` points."""
+        """Build and check one point.
+
+        Args:
+            point: a value for each swept parameter.
+            count: the points in the sweep, which share the limits on size.
+        """
         language, model = _given(self.language, point), _given(self.model, point)
         if point and not isinstance(self.sweep, Mapping):
             model = partial(self.model, point["strength"]) if callable(self.model) else None

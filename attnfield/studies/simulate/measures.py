@@ -186,10 +186,14 @@ def checked_rows(given: Any) -> list[Row]:
 
 
 class Measure(NamedTuple):
-    """A measure with an axis label. A bare function will do where the label may be its name."""
+    """A measure with an axis label. A bare function will do where the label may be its name.
+
+    Args:
+        rows: from (model, language, tokens [windows, context]) to a `row`, or several.
+        label: what it measures.
+    """
 
     rows: MeasureFunction
-    """From (model, language, tokens [windows, context]) to a `row`, or several."""
     label: str
 
 

@@ -50,6 +50,13 @@ def simulate(
     Args:
         spec: a TOML file, the same as a dict, or an `Experiment`.
         seed: in place of the spec's own.
+
+    Examples:
+        >>> head = {"parts": [{"kind": "lag-decay", "scale": 4}]}
+        >>> spec = {"language": {"kind": "zipf", "types": 3}, "heads": [head], "windows": 256}
+        >>> kernel = af.simulate(spec).to_frame()
+        >>> bool(((kernel.measured - kernel.predicted).abs() < 5 * kernel.standard_error).all())
+        True
     """
     experiment = spec if isinstance(spec, Experiment) else read_spec(spec)
     label = measure_of(experiment.measure).label

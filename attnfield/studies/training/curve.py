@@ -30,7 +30,11 @@ class Training(Result):
     induction_score. Losses and gaps have 95% intervals."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The losses and the induction score by step, on `ax` or a new figure."""
+        """The losses and the induction score by step.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+        """
         from attnfield.figures.training import plot_training
 
         return plot_training(self.to_frame(), ax, self.meta["induction_onset"])

@@ -58,6 +58,16 @@ def over_revisions(
         dtype: The precision to run in.
         seed: Fixes the split, the classes and the probe.
         out: A folder that keeps each finished revision, which is then not done again.
+
+    Examples:
+        >>> from transformers import AutoModelForCausalLM
+        >>> name = "EleutherAI/pythia-14m"
+        >>> AutoModelForCausalLM.from_pretrained(name).save_pretrained("run/checkpoint-500")
+        >>> run = af.over_revisions(
+        ...     "run", ["checkpoint-500"], fitted, tokenizer=name, context=128, max_tokens=4000
+        ... )
+        >>> run.to_frame().step.tolist()
+        [500]
     """
     if not revisions:
         raise AttnfieldError("name at least one revision, with --revisions")

@@ -29,7 +29,9 @@ def training(
     device: Device = None,
     seed: int = 0,
 ) -> Training:
-    """At each checkpoint the field is fitted anew, and scored on other windows.
+    """Train a two-layer transformer on the induction language, and follow its mean field.
+
+    At each checkpoint the field is fitted anew, and scored on other windows.
 
     Rows also hold the loss after a trigger that has occurred before: as it is (`repeat_loss`),
     with the earlier tokens in random order (`repeat_loss_shuffled`), and with another window's
@@ -40,6 +42,11 @@ def training(
         every: steps between checkpoints. There are a few more in the first 50.
         device: by default, CUDA if present.
         seed: fixes the language, the weights and the batches.
+
+    Examples:
+        >>> first, last = af.training(steps=10).rows
+        >>> last["loss"] < first["loss"]
+        True
     """
     steps, every = (
         limits.counted(*named, limits.STEPS) for named in (("--steps", steps), ("--every", every))
