@@ -5,9 +5,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from attnfield.figures import style
+from attnfield.figures.labels import plain_label, token_font
 
 _INCHES_PER_CHECK = 0.19
 _FULL_SCALE = 1.5
+_LONGEST_NAME = 100
 
 
 def plot_checks(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
@@ -29,6 +31,7 @@ def plot_checks(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     colours = np.where(frame["passed"], style.BLUE, style.VERMILION)
     ax.scatter(used, range(len(frame)), c=colours.tolist(), s=16, clip_on=False, zorder=3)
     ax.axvline(1, color=style.INK, linewidth=1)
-    ax.set_yticks(range(len(frame)), frame["check"])
+    names = [plain_label(name, _LONGEST_NAME) for name in frame["check"]]
+    ax.set_yticks(range(len(frame)), names, **token_font())
     ax.set(xlim=(0, _FULL_SCALE), ylim=(len(frame) - 0.5, -0.5))
     return ax

@@ -64,6 +64,6 @@ def token_label(token: object, *, limit: int = 20, show_spaces: bool = True) -> 
     return guard + label.replace("$", r"\$") or "∅"
 
 
-def plain_label(name: object) -> str:
-    """The name of a series as literal text."""
-    return token_label(name, limit=40, show_spaces=False)
+def plain_label(name: object, limit: int = 40) -> str:
+    """The name of a series as literal text, in about `limit` characters."""
+    return token_label(name, limit=limit, show_spaces=False)

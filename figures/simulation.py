@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from attnfield.figures import style
-from attnfield.figures.labels import plain_label
+from attnfield.figures.labels import plain_label, token_font
 from attnfield.figures.marks import add_colorbar
 from attnfield.figures.scales import is_log_spaced, plain_log_ticks
 
@@ -27,6 +27,7 @@ def plot_agreement(frame: pd.DataFrame, ax: Axes | None = None, *, label: str = 
         label: what is measured.
     """
     style.require_columns(frame, "predicted", "measured", "standard_error")
+    label = plain_label(label)
     if "quantity" in frame and (len(frame) <= _FEW_QUANTITIES or frame["predicted"].isna().any()):
         return _plot_by_quantity(frame, ax, label)
     ax = style.styled_axes(ax, f"Predicted {label}", f"Measured {label}")
@@ -94,9 +95,10 @@ def plot_sweep(
     groups = frame.sort_values(x).groupby("quantity")
     moved = groups["measured"].max() - groups["measured"].min()
     shown = sorted(moved.nlargest(MOST_SERIES).index)
+    label = plain_label(label)
     if len(shown) < len(moved):
         label += f" ({len(shown)} of {len(moved)} shown)"
-    ax = style.styled_axes(ax, plain_label(swept), plain_label(label))
+    ax = style.styled_axes(ax, plain_label(swept), label)
     if names is not None:
         ax.set_xticks(range(len(names)), [plain_label(name) for name in names])
     elif frame[x].min() > 0 and is_log_spaced(frame[x].drop_duplicates()):
@@ -159,7 +161,8 @@ def _plot_by_quantity(frame: pd.DataFrame, ax: Axes | None, label: str) -> Axes:
     ends = frame["place"] - 0.3, frame["place"] + 0.3
     ax.hlines(style.finite(frame["predicted"]), *ends, color=style.INK, label="prediction")
     _draw_measured(ax, frame, "place", style.Look(style.BLUE), _MEASURED)
-    ax.set_xticks(frame["place"], frame["quantity"], rotation=45, ha="right")
+    names = [plain_label(name) for name in frame["quantity"]]
+    ax.set_xticks(frame["place"], names, rotation=45, ha="right", **token_font())
     style.add_legend(ax)
     return ax
 

@@ -20,6 +20,7 @@ from attnfield.models.source import ModelSource, open_model
 from attnfield.models.tokenizer import START_LABEL, Tokenizer
 from attnfield.runtime.atomic import require_writable
 from attnfield.runtime.entry import entry_point
+from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.field.mean_field import MeanField
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from transformers import BatchEncoding
 
 Token = str | int
+Tokens = Token | Sequence[Token] | None
 
 
 @entry_point
@@ -104,7 +106,7 @@ class Field:
         """
         start = self.mean_field.architecture.vocabulary
         label = self.tokenizer.label if self.meta["tokenizer_fingerprint"] else str
-        return [START_LABEL if token == start else label(token) for token in ids]
+        return [START_LABEL if token == start else label(token) for token in map(int, ids)]
 
     def tokenize(self, texts: str | Sequence[str]) -> "BatchEncoding":
         """`input_ids` and `attention_mask` for the model: one start token, padded on the right.
@@ -116,6 +118,8 @@ class Field:
 
         start = self.mean_field.architecture.start_token or 0
         texts = [texts] if isinstance(texts, str) else list(texts)
+        if not texts:
+            raise AttnfieldError("there are no texts to tokenize")
         if not all(isinstance(text, str) for text in texts):
             raise AttnfieldError("for conversations or rows, use af.Prompts(...).tokenize(field)")
         prompts = self.tokenizer.prompts(texts, start)
@@ -126,7 +130,7 @@ class Field:
         return BatchEncoding({"input_ids": ids, "attention_mask": mask.long()})
 
     def kernel(
-        self, layer: int, head: int, tokens: Sequence[Token] | None = None, *, top: int = 100
+        self, layer: int, head: int, tokens: Tokens = None, *, top: int = 100
     ) -> "pd.DataFrame":
         """K[query, key] among some types. A row sums to 1 over all the types that the fit saw.
 
@@ -142,7 +146,7 @@ class Field:
         return kernel_matrix(self.mean_field, layer, head, rows, labels)
 
     def kernel_entries(
-        self, layer: int, head: int, tokens: Sequence[Token] | None = None, *, top: int = 100
+        self, layer: int, head: int, tokens: Tokens = None, *, top: int = 100
     ) -> "pd.DataFrame":
         """The entries of `kernel`, one to a row, with what each rests on.
 
@@ -217,7 +221,7 @@ class Field:
         *,
         layer: int | None = None,
         head: int = 0,
-        tokens: Sequence[Token] | None = None,
+        tokens: Tokens = None,
     ) -> "Axes":
         """One head's kernel, with a dot on each entry that comes from a class.
 
@@ -232,12 +236,14 @@ class Field:
         layer = min(self.mean_field.layers) if layer is None else layer
         return plot_kernel(self.kernel(layer, head, tokens, top=24), ax)
 
-    def _selection(self, tokens: Sequence[Token] | None, top: int) -> tuple[Tensor, list[str]]:
+    def _selection(self, tokens: Tokens, top: int) -> tuple[Tensor, list[str]]:
         """Rows of the type table, and their labels."""
         types = self.mean_field.types
         if tokens is None:
+            top = limits.counted("top", top, limits.TOKENS, least=0)
             rows = torch.arange(min(types.seen, top + types.has_start))
         else:
+            tokens = [tokens] if isinstance(tokens, Token) else tokens
             rows = torch.tensor([self._row(token) for token in tokens], dtype=torch.int64)
         rows = rows.to(types.ids.device)
         return rows, self.labels(types.ids[rows].tolist())
@@ -246,7 +252,8 @@ class Field:
         types = self.mean_field.types
         if token == START_LABEL and types.has_start:
             return 0
-        index = self.tokenizer.token(token) if isinstance(token, str) else token
+        given = self.tokenizer.token(token) if isinstance(token, str) else token
+        (index,) = limits.indices("tokens", [given])
         if not 0 <= index < len(types.classes) - 1 or types.row_of_id[index] >= types.seen:
             raise AttnfieldError(f"the token {token!r} does not occur in the fitted text")
         return int(types.row_of_id[index])

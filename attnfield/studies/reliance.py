@@ -64,7 +64,7 @@ def reliance(
         field: a `Field`, or the path of one.
         task: pairs of input and output, or a file of them. By default, the induction probe.
         name: the task's label in the rows. By default its file's name.
-        levels: the dial's settings.
+        levels: by default the shares 0, 0.2, …, 1, or 0, 1, 2, 3, 5 and 10 shots.
         count: prompts at each level.
         seed: draws the prompts.
         **options: another model, device or precision: see `ModelOptions`.
@@ -74,7 +74,10 @@ def reliance(
         >>> all_repeated["reliance"] > none["reliance"]
         True
     """
-    dial = np.array((SHARES if task is None else SHOTS) if levels is None else levels).tolist()
+    dial = np.ravel((SHARES if task is None else SHOTS) if levels is None else levels).tolist()
+    if task is not None and any(shots % 1 != 0 for shots in dial):
+        raise AttnfieldError(f"a task's levels are whole numbers of shots, not {dial}")
+    limits.counted("--seed", seed, limits.SEED, least=0)
     if limits.counted("--count", count, limits.PROMPTS) < 2 or len(set(dial)) < 2:
         raise AttnfieldError("a correlation needs at least two levels and two prompts")
     pairs = None if task is None else read_pairs(task)

@@ -17,7 +17,7 @@ from attnfield.theory.core.limits import counted
 
 @dataclass(eq=False)
 class Part:
-    """A term of a head's logits. Below, the query at i has type s and the key at j has type t.
+    """A term of a head's logits. The query at i has type s, and the key at j has type t.
 
     Args:
         strength: multiplies the term.

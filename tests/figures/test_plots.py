@@ -16,6 +16,7 @@ from matplotlib.text import Text
 
 import attnfield as af
 from attnfield.figures import (
+    checks,
     deviation,
     interventions,
     kernel,
@@ -275,3 +276,14 @@ def test_csv_keeps_tokens_as_text_and_numbers_as_numbers(tmp_path):
     assert header == ["query", *guarded, "token"]
     assert rows == [[token, *["-0.5"] * len(tokens), token] for token in guarded]
     assert (tmp_path / "plain.csv").read_text().split() == ["mode", "corpus"]
+
+
+def test_the_names_of_a_users_checks_and_measures_stay_text():
+    name = r"costs $\foo$"
+    numbers = {"predicted": 1.0, "measured": 1.0, "standard_error": 0.1, "tolerance": 1.0}
+    frame = pd.DataFrame([{"check": name, "quantity": name, "passed": True, **numbers}])
+    figure, axes = panels(1, 2)
+    checks.plot_checks(frame, axes[0, 0])
+    simulation.plot_agreement(frame, axes[0, 1], label=name)
+    figure.savefig(io.BytesIO())
+    assert sum(text.get_text() == r"costs \$\foo\$" for text in figure.findobj(Text)) >= 3

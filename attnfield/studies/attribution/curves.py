@@ -55,7 +55,7 @@ def substitution_curves(
         counts = [2**n for n in range(len(ranked).bit_length())]
     given = (limits.counted("counts", n, len(ranked), 0) for n in limits.indices("counts", counts))
     counts = sorted({0, *given, len(ranked)})
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(limits.counted("--seed", seed, limits.SEED, least=0))
     orders = [ranked, *([ranked[n] for n in rng.permutation(len(ranked))] for _ in range(draws))]
     replaced = [
         frozenset(order[:count] if curve == "removed" else order[count:])

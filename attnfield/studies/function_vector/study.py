@@ -103,10 +103,12 @@ def function_vector(
         >>> result.vectors["deviation"].vector.shape
         torch.Size([128])
     """
+    methods = methods.split(",") if isinstance(methods, str) else list(methods)
     if unknown := set(methods) - set(METHODS):
         raise AttnfieldError(f"a method is one of {', '.join(METHODS)}, not {unknown.pop()!r}")
     limits.counted("--count", count, limits.PROMPTS)
     limits.counted("--shots", shots, limits.SHOTS)
+    limits.counted("--seed", seed, limits.SEED, least=0)
     train, validation, test = _split(read_pairs(task), seed)
     bound = bind(field, **options)
     chains = probes.chained_questions(bound, train, shots, count, seed)

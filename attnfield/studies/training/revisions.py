@@ -15,6 +15,7 @@ from attnfield.fields.binding import bind
 from attnfield.inputs import probes
 from attnfield.inputs.tokenised import TokenisedCorpus, checked, start_token_of, tokenise
 from attnfield.models.source import Device, DType, open_model
+from attnfield.runtime.entry import entry_point
 from attnfield.runtime.progress import quiet_stages
 from attnfield.runtime.result_cache import cached, model_state
 from attnfield.studies.fit import fit
@@ -31,9 +32,10 @@ _NAMED_STEP = re.compile(rf"(?:steps?|checkpoint|ckpt|iter)[-_=]?{_STEP}", re.IG
 _BARE_STEP = re.compile(rf"{_STEP}(?:[-_]?(?:steps?|ckpt|checkpoint))?", re.IGNORECASE)
 
 
+@entry_point
 def over_revisions(
     model: str | os.PathLike[str] | None,
-    revisions: Sequence[str | os.PathLike[str]],
+    revisions: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     corpus: Any = None,
     *,
     tokenizer: Any = None,
@@ -71,6 +73,7 @@ def over_revisions(
     """
     if not revisions:
         raise AttnfieldError("name at least one revision, with --revisions")
+    revisions = [revisions] if isinstance(revisions, str | os.PathLike) else revisions
     names, corpus = [str(revision) for revision in revisions], checked(corpus)
     places = [_locate(model, name) for name in names]
     if tokenizer is None and model is not None and Path(model, "tokenizer_config.json").exists():
