@@ -19,6 +19,13 @@ def alternate(runs: dict[str, Callable[[], object]], repeats: int) -> dict[str, 
     return seconds
 
 
+def processor_seconds(work: Callable[[], object]) -> float:
+    """Which other jobs on the machine disturb least."""
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
 def wait_for_device() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()

@@ -1,19 +1,12 @@
-"""Another library's error as one line."""
+"""A failure to load as one line."""
 
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from huggingface_hub.errors import GatedRepoError
 from transformers.utils import logging
 
-from attnfield.theory.core.errors import AttnfieldError
-
-_LONGEST_CAUSE = 300
-
-
-def one_line(error: BaseException) -> str:
-    return textwrap.shorten(str(error), _LONGEST_CAUSE, placeholder=" ...") or type(error).__name__
+from attnfield.theory.core.errors import AttnfieldError, one_line
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from attnfield.simulator.pretrained.attention import softmax_in
 from attnfield.simulator.pretrained.borrowing import borrowed
-from attnfield.simulator.pretrained.failures import one_line
 from attnfield.simulator.pretrained.runner import Runner
 from attnfield.simulator.pretrained.structure import unwrapped
 from attnfield.simulator.pretrained.surroundings import Call, Stop, logits_in, stream_of
 from attnfield.simulator.pretrained.tracing import Trace
-from attnfield.theory.core.errors import AttnfieldError
+from attnfield.theory.core.errors import AttnfieldError, one_line
 from attnfield.theory.core.model import Attention
 from attnfield.theory.core.patterns import for_heads, widened
 

@@ -45,8 +45,10 @@ def block_kernel(
     )
     by_class = types.pool(counts)
     mass = counts.new_zeros(len(own), count, count + 2)
-    for head, table in enumerate(corpus.table[heads]):
-        between = table.cpu() * (by_class - same[head] - start[head])[:, None]
+    between = counts.new_empty(types.class_count, types.class_count)
+    for head, number in enumerate(range(field.architecture.heads)[heads]):
+        between.copy_(corpus.table_rows(number, slice(None)))
+        between *= (by_class - same[head] - start[head])[:, None]
         between.diagonal().add_(same[head] - own[head])
         by_query = counts.new_zeros(count, len(between)).index_add_(0, blocks, between)
         mass[head].index_add_(1, blocks, by_query)

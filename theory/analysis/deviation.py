@@ -6,7 +6,7 @@
 `values` contains the interaction Σ_j (A_ij - Â_ij)·(v_j - v̄_j).
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,9 +14,12 @@ from torch import Tensor
 
 from attnfield.theory.analysis.expectation import Expectation
 from attnfield.theory.backends import Backend
-from attnfield.theory.core.blocks import attentions
+from attnfield.theory.core.blocks import attentions, block_outputs
 from attnfield.theory.core.model import Attention, Model
 from attnfield.theory.field.mean_field import MeanField
+
+Read = Callable[[Tensor], None]
+"""Is given the last block's output, [B, T, w]."""
 
 
 class Terms(NamedTuple):
@@ -53,10 +56,11 @@ def split_terms(attention: Attention, expectation: Expectation, layer: int) -> T
 
 
 @torch.no_grad()
-def deviations(expectation: Expectation) -> Iterator[tuple[int, Terms]]:
+def deviations(expectation: Expectation, read: Read | None = None) -> Iterator[tuple[int, Terms]]:
     """Run the model on the batch, and yield each fitted layer's terms.
 
     Where a norm follows W_O, its scale at each position is frozen and folded into the terms.
+    With `read`, the pass goes on to the model's end, so that its loss needs no second one.
     """
     model, field, tokens = expectation.model, expectation.field, expectation.tokens
     found: list[Terms] = []
@@ -67,7 +71,13 @@ def deviations(expectation: Expectation) -> Iterator[tuple[int, Terms]]:
         found.append(split_terms(attention, expectation, layer))
         return found[0].output
 
-    for layer, _ in enumerate(attentions(model, tokens, field.depth, attend)):
+    def whole_pass(read: Read) -> Iterator[Tensor]:
+        for output in block_outputs(model, tokens, attend):
+            yield output
+        read(output)
+
+    steps = whole_pass(read) if read else attentions(model, tokens, field.depth, attend)
+    for layer, _ in enumerate(steps):
         if found:
             terms = found.pop()
             scale = model.output_scale(layer, terms.output)
@@ -103,8 +113,10 @@ def output_metrics(model: Model, layers: MeanField | Iterable[int]) -> dict[int,
     return {layer: matrices @ matrices.mT for layer, matrices in maps}
 
 
-def batch_energies(expectation: Expectation, metrics: dict[int, Tensor]) -> Energies:
-    """Every fitted layer's energies on one batch, [layers, H, B, T]."""
-    backend = expectation.model.backend
-    layers = [energies(terms, metrics[layer], backend) for layer, terms in deviations(expectation)]
+def batch_energies(
+    expectation: Expectation, metrics: dict[int, Tensor], read: Read | None = None
+) -> Energies:
+    """Every fitted layer's energies on one batch, [layers, H, B, T], from its `deviations`."""
+    backend, found = expectation.model.backend, deviations(expectation, read)
+    layers = [energies(terms, metrics[layer], backend) for layer, terms in found]
     return Energies(*(torch.stack(parts) for parts in zip(*layers, strict=True)))

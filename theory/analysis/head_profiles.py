@@ -60,7 +60,7 @@ def copy_mass(field: MeanField, corpus: CorpusKernel) -> Tensor:
     """The mean over queries of K[s, s] less the mass on the query itself, [H]."""
     types, counts = field.types, text_counts(field)
     rows, classes = torch.arange(types.seen), types.class_of_row[: types.seen].cpu()
-    same, within = corpus.same(rows), corpus.table.diagonal(0, 1, 2).T[classes]
+    same, within = corpus.same(rows), corpus.table_diagonal().T[classes]
     by_type = same - corpus.own[rows] + (1 - same - corpus.start[rows]) * within * corpus.share
     return (counts / counts.sum() @ by_type.to(counts)).clamp_min(0)
 

@@ -75,6 +75,15 @@ class CorpusKernel:
         """[N, H], the weight of the rows' own values, apart from their part in a class's."""
         return self.own[rows] if self.copies is None else self.own[rows] + self.copies[rows]
 
+    def table_rows(self, head: int, classes: Tensor | slice) -> Tensor:
+        """`table[head, classes]`, to be read only. A compact field need decode no more."""
+        table = self.table[head]
+        return table[classes] if isinstance(classes, slice) else table.index_select(0, classes)
+
+    def table_diagonal(self) -> Tensor:
+        """[H, C], to be read only."""
+        return self.table.diagonal(0, 1, 2)
+
     def class_outputs(self, values: Tensor, types: TypeTable, backend: "Backend") -> Tensor:
         """Σ_c table[a, c] · v_c, where v_c = Σ_{t in c} share[t] · v[t].
 
@@ -111,7 +120,7 @@ class CorpusKernel:
         if self.own.device != queries.device:
             return beside(self.own, queries.device, self.matrix, head, queries, keys, types)
         own, start = self.same(queries)[:, head, None], self.start[queries, head, None]
-        between = self.table[head].index_select(0, types.class_of_row[queries])
+        between = self.table_rows(head, types.class_of_row[queries])
         between = between.index_select(1, types.class_of_row[keys])
         ordinary = (1 - own - start).clamp_min(0) * between * self.share[keys, head]
         return (

@@ -151,6 +151,13 @@ class MeanField:
         )
 
 
+def with_parts(node: Tree, **parts: Any) -> Tree:
+    """As `dataclasses.replace`, but the other parts of a loaded field stay unread."""
+    changed = object.__new__(type(node))
+    vars(changed).update(vars(node), **parts)
+    return changed
+
+
 def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     """Apply `change` to every tensor in nested dataclasses and dicts."""
     node: Any = tree

@@ -27,7 +27,7 @@ def placed_layer(tables: LayerField, model: Model, layer: int) -> LayerField:
 
 
 def _is_spread(field: MeanField) -> bool:
-    return any(part.context.own.device != part.by_offset.device for part in field.layers.values())
+    return any(part.corpus.own.device != part.by_offset.device for part in field.layers.values())
 
 
 def gathered(field: MeanField) -> MeanField:

@@ -8,7 +8,7 @@ held-out text is poor. The output's spread c is known on the fitted text too, an
 for each band of positions, with β the slope of e on c.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -25,7 +25,7 @@ from attnfield.theory.core.documents import DocumentWindows, document_groups
 from attnfield.theory.core.model import Attention, Model, batch_tokens
 from attnfield.theory.core.ratio import ratio
 from attnfield.theory.core.windows import Windows, batches
-from attnfield.theory.field.mean_field import BaselineNoise, MeanField, map_tensors
+from attnfield.theory.field.mean_field import BaselineNoise, MeanField, map_tensors, with_parts
 from attnfield.theory.fitting.output_spread import OutputSums, Spread
 
 FLOOR = 1e-4
@@ -81,9 +81,9 @@ def measure_baselines(
 def with_baselines(field: MeanField, baselines: dict[int, Baseline]) -> MeanField:
     """`field`, with what `measure_baselines` gave in place of its own."""
     layers = {
-        layer: replace(field.layers[layer], **vars(parts)) for layer, parts in baselines.items()
+        layer: with_parts(field.layers[layer], **vars(parts)) for layer, parts in baselines.items()
     }
-    return replace(field, layers=layers)
+    return with_parts(field, layers=layers)
 
 
 class _HeldOutSums:

@@ -42,6 +42,7 @@ class Deviation(Viewable):
 
     bound: BoundField
     prompts: list[Prompt]
+    """Each has its token `ids`, and the positions that are `marked` for scoring."""
 
     def plot(self, ax: "Axes | None" = None, value: str = "score") -> "Axes":
         """A map of one column by layer and head.
@@ -164,6 +165,7 @@ def deviation(
         raise AttnfieldError(f"there is no probe {probe!r}: the probe is 'induction'")
     limits.counted("--count", count, limits.PROMPTS)
     limits.counted("--shots", shots, limits.SHOTS, least=0)
+    limits.counted("--seed", seed, limits.SEED, least=0)
     places, text = as_places(positions), None if text is None else checked_prompts(text)
     pairs = None if task is None else read_pairs(task)
     bound = bind(field, **options)

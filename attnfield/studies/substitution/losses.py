@@ -54,7 +54,7 @@ class HeadSweep(Result):
     """Rows: layer, head, and the columns of `Substitution`, with that head alone replaced."""
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """A map of each head's cost.
+        """The cost of each mode, for the 20 costliest heads.
 
         Args:
             ax: where to draw. By default, a new figure.
