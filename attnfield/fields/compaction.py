@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from attnfield.fields.codecs import Codec, Masses, Proportions, Rows, Signed, Weights
-from attnfield.fields.decoding import code_of, decoding, mean_field_of, stored_parts
+from attnfield.fields.codecs import Proportions, Rows, Signed
+from attnfield.fields.decoding import Codec, code_of, decoding, mean_field_of, stored_parts
+from attnfield.fields.low_rank import Masses, Weights
 from attnfield.fields.tree import Readers, flatten
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.type_table import TypeTable

@@ -1,6 +1,6 @@
 """How a compact field's coded tensors are named, and read so that the maths sees an ordinary field.
 
-A tensor is decoded when it is first used, and the two largest only where a batch reads them.
+A tensor is decoded when it is first used, and the three largest only where they are read.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,11 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from attnfield.fields.codecs import Codec, Fill
+from attnfield.fields.codecs import Fill, Proportions, Rows, Signed
+from attnfield.fields.low_rank import Masses, MassReader, Weights
 from attnfield.fields.tree import Readers, flatten, rebuild
 from attnfield.theory.core.model import Architecture
 from attnfield.theory.field.context_kernel import ContextKernel
+from attnfield.theory.field.corpus_kernel import CorpusKernel
 from attnfield.theory.field.mean_field import LayerField, MeanField
+
+Codec = Rows | Proportions | Signed | Weights | Masses
 
 _CODECS = {codec.__name__.lower(): codec for codec in get_args(Codec)}
 _decoded_from = WeakTensorKeyDictionary()
@@ -53,6 +57,21 @@ class Decoder:
         return self.check(tensor), fill, set()
 
 
+class _CodedKernel(CorpusKernel):
+    """Once the table has been read whole, or replaced, that is used."""
+
+    def table_rows(self, head: int, classes: Tensor | slice) -> Tensor:
+        source = super().table_rows if "table" in vars(self) else self._reader.rows
+        return source(head, classes)
+
+    def table_diagonal(self) -> Tensor:
+        return super().table_diagonal() if "table" in vars(self) else self._reader.diagonal()
+
+    @cached_property
+    def _reader(self) -> MassReader:
+        return MassReader(vars(self)["_masses"])
+
+
 class _CodedLayer(LayerField):
     """Once a part has been read whole, or replaced, that is used. Until then it is on the CPU."""
 
@@ -79,10 +98,13 @@ def mean_field_of(readers: Readers, architecture: Architecture, **given: Any) ->
     for number in field.layers:
         prefix = f"layers.{number}."
         large = {"values": readers[f"{prefix}values"], "context": readers[f"{prefix}context.pair"]}
+        parts: dict[str, Any] = {}
+        if isinstance(table := readers[f"{prefix}corpus.table"], Decoder):
+            parts["corpus"] = rebuild(_CodedKernel, readers, f"{prefix}corpus.", _masses=table.code)
         if any(isinstance(reader, Decoder) for reader in large.values()):
             kernel = rebuild(ContextKernel, readers, f"{prefix}context.")
             field.layers[number] = rebuild(
-                _CodedLayer, readers, prefix, _large=large, _partial_context=kernel
+                _CodedLayer, readers, prefix, _large=large, _partial_context=kernel, **parts
             )
     return field
 

@@ -14,6 +14,8 @@ from attnfield.theory.field.context_kernel import ContextKernel
 Readers = dict[str, Callable[[], Tensor]]
 """For each name, the call that gives its tensor."""
 
+_kinds_of_parts = cache(get_type_hints)
+
 
 def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Every tensor under `node`, with its name."""
@@ -34,9 +36,10 @@ def rebuild(kind: Any, readers: Readers, prefix: str = "", **given: Any) -> Any:
     absent. Any other that is absent raises KeyError now.
     """
     node: Any = object.__new__(_read_on_use(kind))
+    readers = {name: read for name, read in readers.items() if name.startswith(prefix)}
     unread = {
         name: _reader(part, readers, f"{prefix}{name}.")
-        for name, part in get_type_hints(kind).items()
+        for name, part in _kinds_of_parts(kind).items()
         if name not in given
     }
     vars(node).update(given, _unread=unread)

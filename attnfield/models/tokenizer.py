@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +18,14 @@ _SPELLING_PROBE = "The tokenizer's  spelling of\n\n 1,234 Ünïcode WORDS, unbel
 _SURROUNDING = "a"
 _LEADS = ("\n", "0", "a")
 """Texts that seldom merge with what follows them."""
+
+
+@cache
+def _byte_of_character() -> dict[str, int]:
+    """For the characters in which a byte-level vocabulary is spelled."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: number for number, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
@@ -94,9 +102,7 @@ class Tokenizer:
             return text.encode()
         if byte:
             return bytes.fromhex(byte[1])
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-        byte_of = {character: number for number, character in bytes_to_unicode().items()}
+        byte_of = _byte_of_character()
         is_byte_level = set(piece) <= set(byte_of)
         return bytes(map(byte_of.__getitem__, piece)) if is_byte_level else text.encode()
 

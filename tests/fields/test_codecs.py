@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from attnfield.fields.codecs import Bytes, Masses, Proportions, Rows, Signed, Weights
+from attnfield.fields.codecs import Bytes, Proportions, Rows, Signed
+from attnfield.fields.low_rank import Masses, MassReader, Weights
 
 
 def normal(*shape, seed=0):
@@ -73,3 +74,14 @@ def test_masses_keep_their_strong_pairs_and_their_sums():
     assert back.min() >= 0 and (back - masses).abs().sum(2).mean() < 0.05
     assert_close(back[0, :100, :100], masses[0, :100, :100], rtol=0, atol=torch.pi / 1020)
     assert Weights.of(masses, torch.ones(300)).decode().isfinite().all()
+
+
+def test_parts_of_masses_are_those_that_the_code_defines():
+    masses = (3 * normal(2, 200, 200) + 4 * torch.eye(200)).softmax(2)
+    code = Masses.of(masses, normal(200, seed=1).exp())
+    whole = code.roots.decode() * code.key_gains[:, None]
+    whole[:, code.largest[:, None], code.largest] = code.among_largest.decode()
+    reader, classes = MassReader(code), torch.tensor([199, 3, 3, *range(50, 70)])
+    assert_close(code.decode(), whole)
+    assert_close(reader.rows(1, classes), whole[1, classes])
+    assert_close(reader.diagonal(), whole.diagonal(0, 1, 2))

@@ -124,3 +124,27 @@ def test_a_calibrated_compact_field_stays_compact(folder, compact_file, tmp_path
         for path in (compact_file, tmp_path / "a")
     )
     assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "study",
+    [
+        af.Field.heads,
+        lambda field: field.spectrum(1, 2),
+        lambda field: field.kernel_entries(1, 2),
+        lambda field: af.compare(field, field),
+        lambda field: af.deviation(field, "the of the"),
+    ],
+)
+def test_a_light_study_decodes_no_large_table_whole(compact_file, study):
+    layers = (field := af.load(compact_file)).mean_field.layers.values()
+    study(field)
+    assert not any("context" in vars(layer) or "table" in vars(layer.corpus) for layer in layers)
+
+
+def test_a_table_that_was_read_whole_and_edited_is_used(compact_file):
+    corpus = af.load(compact_file).mean_field.layers[1].corpus
+    rows, diagonal = corpus.table_rows(2, slice(None)), corpus.table_diagonal()
+    corpus.table.mul_(2)
+    assert_close(corpus.table_rows(2, slice(None)), 2 * rows)
+    assert_close(corpus.table_diagonal(), 2 * diagonal)
