@@ -136,7 +136,10 @@ def figures(
     seed: o.Seed = 0,
     json: o.Json = False,
 ) -> None:
-    """Make every figure as PDF and PNG, with its numbers as CSV. Results are cached in OUT."""
+    """Make every figure as PDF and PNG, with its numbers as CSV. Results are cached in OUT.
+
+    It is the longest command: docs/performance.md gives the running time.
+    """
     text = o.open_corpus(corpus, text_field, encoding)
     tasks = {
         name: o.read_task(Path(path), encoding)

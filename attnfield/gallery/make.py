@@ -54,6 +54,9 @@ def make_figures(
 ) -> list[dict[str, str]]:
     """Write each figure in `out` as PDF, PNG and CSV, and list the files.
 
+    Each model is fitted once, and its held-out text measured once, for all the figures.
+    docs/performance.md gives the running time.
+
     Args:
         out: a folder. Results are kept in its `cache` under a hash of their models, text and
             settings, so drawing again computes nothing.
@@ -67,11 +70,11 @@ def make_figures(
         dtype: of the models' weights.
         seed: fixes the splits and the probes.
     """
-    names = [only] if isinstance(only, str) else list(only or FIGURES)
+    names = [only] if isinstance(only, str) else list(dict.fromkeys(only or FIGURES))
     if unknown := [name for name in names if name not in FIGURES]:
         raise AttnfieldError(f"there is no figure {unknown[0]!r}: choose from {', '.join(FIGURES)}")
     pairs = {name: read_pairs(task) for name, task in (tasks or {}).items()}
-    text = Corpus.of(list(corpus) if isinstance(corpus, Iterator) else corpus)
+    text = Corpus.of(list(corpus) if isinstance(corpus, Iterator) else corpus).checked()
     results = GalleryResults(
         Path(out, "cache"),
         text,
@@ -82,6 +85,7 @@ def make_figures(
         device,
         dtype,
         seed,
+        with_ladder="ladder" in names,
     )
     files = {
         name: {kind: Path(out, f"{name}.{kind}") for kind in ("pdf", "png", "csv")}

@@ -1,7 +1,8 @@
 """The numbers behind the figures. No weights are loaded unless the cache misses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,14 @@ import pandas as pd
 import attnfield as af
 from attnfield import defaults
 from attnfield.corpus import Corpus
+from attnfield.fields.binding import BoundField
 from attnfield.gallery.circuit import circuit_tables
-from attnfield.runtime.result_cache import cached, model_state
-from attnfield.theory.core.windows import digest
+from attnfield.gallery.fitted_model import FittedModel
+from attnfield.inputs.tokenised import tokenise
+from attnfield.models.source import open_model
+from attnfield.runtime.result_cache import cached
+from attnfield.studies.rollout import RUNGS
+from attnfield.theory.analysis.substitution import MODES
 
 Tables = dict[str, pd.DataFrame]
 _SUBSTITUTION_TOKENS, _TASK_WORDS = 16384, 600
@@ -30,8 +36,8 @@ class GalleryResults:
     device: Any
     dtype: Any
     seed: int
-    _fitted: dict[str, Any] = field(default_factory=dict)
-    _keys: dict[str, list[Any]] = field(default_factory=dict)
+    with_ladder: bool
+    """Whether the ladder is wanted too, so that the first model's rollouts run once for both."""
 
     def theory(self) -> Tables:
         def compute() -> Tables:
@@ -78,39 +84,43 @@ class GalleryResults:
 
         return self._tables("training", [], compute)
 
-    def rollout(self, model: str) -> Tables:
-        def compute(fit: Any, fitted: Any, held_out: Any) -> Tables:
-            result = af.rollout(fit, held_out, contexts=fitted, seed=self.seed)
-            return {"scores": result.to_frame(), "geometry": result.geometry()}
-
-        return self._with_field("rollout", model, [], compute)
+    def rollout(self, name: str) -> Tables:
+        model = self._first if name == self.models[0] else self._open(name)
+        if self.with_ladder and name == self.models[0]:
+            self.ladder()  # Which leaves this result in the cache.
+        return self._tables("rollout", model.key, lambda: self._rollouts(model, ladder=False))
 
     def ladder(self) -> pd.DataFrame:
-        def compute(fit: Any, fitted: Any, held_out: Any) -> Tables:
-            result = af.rollout(
-                fit, held_out, contexts=fitted, controls=False, ladder=True, seed=self.seed
-            )
-            return {"scores": result.to_frame()}
+        """The first model's rollouts with two more rungs. The other rows serve `rollout` too."""
+        model = self._first
+        tables = self._tables("rungs", model.key, lambda: self._rollouts(model, ladder=True))
+        scores = tables["scores"]
+        usual = scores[~scores.predictor.isin(RUNGS[:-1])]
+        self._tables("rollout", model.key, lambda: {**tables, "scores": usual})
+        return scores
 
-        return self._with_field("ladder", self.models[0], [], compute)["scores"]
+    def _rollouts(self, model: FittedModel, ladder: bool) -> Tables:
+        result = af.rollout(
+            model.bound, model.held_out, contexts=model.fitted, ladder=ladder, seed=self.seed
+        )
+        return {"scores": result.to_frame(), "geometry": result.geometry()}
 
     def error_budget(self) -> Tables:
-        def compute() -> Tables:
-            tokens = min(
-                self.max_tokens or defaults.ERROR_BUDGET_TOKENS, defaults.ERROR_BUDGET_TOKENS
-            )
-            options = {"context": self.context, "device": self.device, "dtype": self.dtype}
-            result = af.error_budget(
-                self.models[0], self.corpus, max_tokens=tokens, seed=self.seed, **options
-            )
-            return {"budget": result.to_frame()}
+        """An identity that needs a pass over all the text of its fit. So a small fit of its own
+        costs less than the shared one would."""
+        model = self._first
 
-        return self._tables("budget", self._settings(self.models[0]), compute)
+        def compute() -> Tables:
+            text = model.part_of(model.fitted, defaults.ERROR_BUDGET_TOKENS)
+            return {"budget": af.error_budget(model.source, text, seed=self.seed).to_frame()}
+
+        return self._tables("budget", model.key, compute)
 
     def kernel(self) -> Tables:
         """The head that attends most to the previous token, and the lag profiles of a few."""
 
-        def compute(fit: Any, *_: Any) -> Tables:
+        def compute(bound: BoundField) -> Tables:
+            fit = bound.field
             layers = fit.mean_field.layers
             heads = [(n, h) for n in layers for h in range(fit.mean_field.architecture.heads)]
             profiles = {head: fit.lag_profile(*head) for head in heads}
@@ -126,90 +136,62 @@ class GalleryResults:
                 ),
             }
 
-        return self._with_field("kernel", self.models[0], [], compute)
+        return self._with_field("kernel", compute)
 
     def deviation(self) -> Tables:
-        def compute(fit: Any, *_: Any) -> Tables:
-            dials = [af.reliance(fit, seed=self.seed)]
+        def compute(bound: BoundField) -> Tables:
+            dials = [af.reliance(bound, seed=self.seed)]
             dials += [
-                af.reliance(fit, task=pairs, name=name, seed=self.seed)
-                for name, pairs in self._tasks(fit).items()
+                af.reliance(bound, task=pairs, name=name, seed=self.seed)
+                for name, pairs in self._tasks(bound).items()
             ]
             return {
-                "heads": af.deviation(fit, probe="induction", seed=self.seed).to_frame(),
+                "heads": af.deviation(bound, probe="induction", seed=self.seed).to_frame(),
                 "reliance": pd.concat(
                     dial.to_frame().assign(**_correlations(dial)) for dial in dials
                 ),
             }
 
-        return self._with_field("deviation", self.models[0], [self.tasks], compute)
+        return self._with_field("deviation", compute, self.tasks)
 
     def interventions(self) -> Tables:
-        def compute(fit: Any, _: Any, held_out: Any) -> Tables:
-            from attnfield.theory.analysis.substitution import MODES
-
-            windows = held_out.windows()[: max(1, _SUBSTITUTION_TOKENS // held_out.context)]
+        def compute(bound: BoundField) -> Tables:
+            text = self._first.part_of(self._first.held_out, _SUBSTITUTION_TOKENS)
+            losses = af.substitution_losses(bound, text, modes=MODES, seed=self.seed)
             vectors = (
-                af.function_vector(fit, pairs, seed=self.seed).to_frame().assign(task=name)
-                for name, pairs in self._tasks(fit).items()
+                af.function_vector(bound, pairs, seed=self.seed).to_frame().assign(task=name)
+                for name, pairs in self._tasks(bound).items()
             )
-            return {
-                "losses": af.substitution_losses(
-                    fit, windows, modes=MODES, seed=self.seed
-                ).to_frame(),
-                "vectors": pd.concat(vectors),
-            }
+            return {"losses": losses.to_frame(), "vectors": pd.concat(vectors)}
 
-        return self._with_field("interventions", self.models[0], [self.tasks], compute)
+        return self._with_field("interventions", compute, self.tasks)
 
     def circuit(self) -> Tables:
-        return self._with_field(
-            "circuit", self.models[0], [], lambda fit, *_: circuit_tables(fit, self.seed)
-        )
+        return self._with_field("circuit", lambda bound: circuit_tables(bound, self.seed))
 
-    def _tasks(self, fit: Any) -> dict[str, list[tuple[str, str]]]:
+    def _tasks(self, bound: BoundField) -> dict[str, list[tuple[str, str]]]:
         """The user's tasks, or else capitalising the corpus's most frequent words."""
         if self.tasks:
             return self.tasks
-        words = [token.strip() for token in fit.to_frame().token if token.startswith(" ")]
+        words = [token.strip() for token in bound.field.to_frame().token if token.startswith(" ")]
         words = [word for word in words if len(word) > 2 and word.isalpha() and word.islower()]
         return {"capitalize": [(word, word.capitalize()) for word in words[:_TASK_WORDS]]}
 
+    @cached_property
+    def _first(self) -> FittedModel:
+        """The only model that stays in memory."""
+        return self._open(self.models[0])
+
+    def _open(self, name: str) -> FittedModel:
+        source = open_model(name, device=self.device, dtype=self.dtype)
+        most = self.max_tokens and 2 * self.max_tokens
+        text = tokenise(self.corpus, source, self.context, most, self.seed)
+        return FittedModel(name, source, *text.halves(4, "a figure", self.seed), self.seed)
+
     def _with_field(
-        self, name: str, model: str, settings: list[Any], compute: Callable[..., Tables]
+        self, name: str, compute: Callable[[BoundField], Tables], *settings: Any
     ) -> Tables:
-        return self._tables(
-            name, [*self._settings(model), *settings], lambda: compute(*self._fit(model))
-        )
-
-    def _fit(self, model: str) -> Any:
-        """(the field, its text, held-out text). Only the first model's is kept in memory."""
-        if model in self._fitted:
-            return self._fitted[model]
-        source, fitted, held_out = self._open(model)
-        found = af.fit(source, fitted, seed=self.seed), fitted, held_out
-        if model == self.models[0]:
-            self._fitted[model] = found
-        return found
-
-    def _open(self, model: str) -> Any:
-        """(the model, whose weights are not read yet, the text to fit, held-out text)"""
-        from attnfield.inputs.tokenised import tokenise
-        from attnfield.models.source import open_model
-
-        source = open_model(model, device=self.device, dtype=self.dtype)
-        text = tokenise(
-            self.corpus, source, self.context, self.max_tokens and 2 * self.max_tokens, self.seed
-        )
-        return source, *text.halves(4, "a figure", self.seed)
-
-    def _settings(self, model: str) -> list[Any]:
-        """Hashes of the model's files and of the very ids that it reads."""
-        if model not in self._keys:
-            _, *texts = self._open(model)
-            ids = [digest(text.windows()) for text in texts]
-            self._keys[model] = [model_state(model), ids, self.max_tokens, str(self.dtype)]
-        return self._keys[model]
+        return self._tables(name, [*self._first.key, *settings], lambda: compute(self._first.bound))
 
     def _tables(self, name: str, settings: list[Any], compute: Callable[[], Tables]) -> Tables:
         def as_columns() -> dict[str, Any]:
