@@ -34,9 +34,8 @@ class Bytes:
     def of(cls, codes: Tensor) -> "Bytes":
         import pyarrow
 
-        first, second = torch.nn.functional.pad(codes.flatten(), (0, codes.numel() % 2)).chunk(2)
-        planes = torch.cat([first & 15 | second << 4, first >> 4 | second & 240])
-        frame = np.frombuffer(pyarrow.compress(planes.numpy().data, "zstd"), np.uint8)
+        planes = _exchange_halves(np.pad(codes.flatten().numpy(), (0, codes.numel() % 2)))
+        frame = np.frombuffer(pyarrow.compress(planes.data, "zstd"), np.uint8)
         return cls(torch.tensor(frame), torch.tensor(codes.shape))
 
     def decode(self) -> Tensor:
@@ -45,8 +44,18 @@ class Bytes:
         shape = self.shape.tolist()
         count = math.prod(shape)
         planes = pyarrow.decompress(self.frame.numpy().data, count + count % 2, "zstd")
-        low, high = torch.frombuffer(planes, dtype=torch.uint8).chunk(2)
-        return torch.cat([low & 15 | high << 4, low >> 4 | high & 240])[:count].view(shape)
+        codes = _exchange_halves(np.frombuffer(planes, np.uint8))
+        return torch.from_numpy(codes)[:count].view(shape)
+
+
+def _exchange_halves(codes: np.ndarray) -> np.ndarray:
+    """Swap the first half's high half-bytes with the second half's low ones, in place."""
+    first, second = codes.reshape(2, -1)
+    for some in memory.cache_sized(len(first), 8, CPU):
+        differ = (first[some] // 16 ^ second[some]) & 15
+        second[some] ^= differ
+        first[some] ^= differ * 16
+    return codes
 
 
 def _as_bytes(levels: Tensor) -> Bytes:

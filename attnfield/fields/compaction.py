@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from attnfield.fields.codecs import Proportions, Rows, Signed
-from attnfield.fields.decoding import Codec, code_of, decoding, mean_field_of, stored_parts
+from attnfield.fields.decoding import Codec, coded_parts, decoding, mean_field_of, stored_tensors
 from attnfield.fields.low_rank import Masses, Weights
-from attnfield.fields.tree import Readers, flatten
+from attnfield.fields.tree import Readers
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.type_table import TypeTable
 from attnfield.theory.field.mean_field import MeanField, map_tensors
@@ -20,15 +20,15 @@ def compacted(field: MeanField) -> MeanField:
     """The field on the CPU, with each large tensor coded. One that is already coded stays so."""
     types = map_tensors(field.types, Tensor.cpu)
     readers: Readers = {}
-    for name, tensor in track(list(flatten(field)), "Compacting"):
-        code = code_of(tensor) or _encode(name, tensor.cpu(), types)
-        readers |= {part: stored.cpu for part, stored in stored_parts(name, tensor, code)}
+    for name, part in track(list(coded_parts(field)), "Compacting"):
+        coded = _encode(name, part.cpu(), types) if isinstance(part, Tensor) else part
+        readers |= {stored: tensor.cpu for stored, tensor in stored_tensors(name, coded)}
     return mean_field_of(decoding(readers), field.architecture)
 
 
-def _encode(name: str, tensor: Tensor, types: TypeTable) -> Codec | None:
+def _encode(name: str, tensor: Tensor, types: TypeTable) -> Codec | Tensor:
     if tensor.numel() < LEAST_NUMBERS:
-        return None
+        return tensor
     class_counts = types.pool(types.counts.float())
     # A type's error counts as often as the type occurs. The start is in every window.
     counts = torch.cat([types.counts, torch.ones(types.class_count)])
@@ -52,4 +52,4 @@ def _encode(name: str, tensor: Tensor, types: TypeTable) -> Codec | None:
             return Proportions.of(tensor)
         case ["layers", _, "corpus", "copies"]:
             return Signed.of(tensor)
-    return None
+    return tensor

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from attnfield.fields.codecs import Fill, Proportions, Rows, Signed
 from attnfield.fields.low_rank import Masses, MassReader, Weights
-from attnfield.fields.tree import Readers, flatten, rebuild
+from attnfield.fields.tree import Readers, flatten, rebuild, under
 from attnfield.theory.core.model import Architecture
 from attnfield.theory.field.context_kernel import ContextKernel
 from attnfield.theory.field.corpus_kernel import CorpusKernel
@@ -95,18 +95,24 @@ class _CodedLayer(LayerField):
 def mean_field_of(readers: Readers, architecture: Architecture, **given: Any) -> MeanField:
     """The field whose tensors `readers` give, apart from the parts `given`."""
     field = rebuild(MeanField, readers, architecture=architecture, **given)
-    for number in field.layers:
-        prefix = f"layers.{number}."
-        large = {"values": readers[f"{prefix}values"], "context": readers[f"{prefix}context.pair"]}
-        parts: dict[str, Any] = {}
-        if isinstance(table := readers[f"{prefix}corpus.table"], Decoder):
-            parts["corpus"] = rebuild(_CodedKernel, readers, f"{prefix}corpus.", _masses=table.code)
-        if any(isinstance(reader, Decoder) for reader in large.values()):
-            kernel = rebuild(ContextKernel, readers, f"{prefix}context.")
-            field.layers[number] = rebuild(
-                _CodedLayer, readers, prefix, _large=large, _partial_context=kernel, **parts
-            )
+    if any(isinstance(read, Decoder) for read in readers.values()):
+        for number in field.layers:
+            prefix = f"layers.{number}."
+            field.layers[number] = _coded_layer(under(prefix, readers), prefix)
     return field
+
+
+def _coded_layer(readers: Readers, prefix: str) -> LayerField:
+    parts = {
+        "_large": {
+            "values": readers[f"{prefix}values"],
+            "context": readers[f"{prefix}context.pair"],
+        },
+        "_partial_context": rebuild(ContextKernel, readers, f"{prefix}context."),
+    }
+    if isinstance(table := readers[f"{prefix}corpus.table"], Decoder):
+        parts["corpus"] = rebuild(_CodedKernel, readers, f"{prefix}corpus.", _masses=table.code)
+    return rebuild(_CodedLayer, readers, prefix, **parts)
 
 
 def decoding(readers: Readers) -> Readers:
@@ -123,19 +129,17 @@ def decoding(readers: Readers) -> Readers:
     return whole
 
 
-def stored_tensors(field: MeanField) -> Iterator[tuple[str, Tensor]]:
-    """What a file holds: each tensor, or the parts of the code that it was decoded from."""
-    for name, tensor in flatten(field):
-        yield from stored_parts(name, tensor, code_of(tensor))
+def coded_parts(field: MeanField) -> Iterator[tuple[str, Tensor | Codec]]:
+    """Each tensor or, unless it has been edited, the code that it comes from. None is decoded."""
+    for name, part in flatten(field, leave=Decoder):
+        if isinstance(part, Decoder):
+            yield name, part.code
+        else:
+            code, version = _decoded_from.get(part, (None, None))
+            yield name, code if code is not None and part._version == version else part
 
 
-def stored_parts(name: str, tensor: Tensor, code: Codec | None) -> Iterator[tuple[str, Tensor]]:
-    if code is None:
-        return flatten(tensor, name)
-    return flatten(code, f"{name}/{type(code).__name__.lower()}.")
-
-
-def code_of(tensor: Tensor) -> Codec | None:
-    """What `tensor` was decoded from, unless it has been edited since."""
-    code, version = _decoded_from.get(tensor, (None, None))
-    return code if code is not None and tensor._version == version else None
+def stored_tensors(name: str, part: Tensor | Codec) -> Iterator[tuple[str, Tensor]]:
+    """What a file holds of one of the `coded_parts`."""
+    codec = type(part).__name__.lower()
+    return flatten(part, name if isinstance(part, Tensor) else f"{name}/{codec}.")

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from attnfield.corpus.overlap import Sketch
-from attnfield.fields.decoding import Decoder, decoding, mean_field_of, stored_tensors
+from attnfield.fields.decoding import Decoder, coded_parts, decoding, mean_field_of, stored_tensors
 from attnfield.fields.header import header_for, read_header
-from attnfield.fields.location import with_absolute_folders, with_relative_folders
+from attnfield.fields.location import with_absolute_folder, with_relative_folder
 from attnfield.fields.migrations import migrate
 from attnfield.fields.tree import Readers, rebuild
 from attnfield.runtime.atomic import replacing
@@ -26,13 +26,14 @@ from attnfield.theory.field.mean_field import MeanField
 
 
 def write_field(path: Path, field: MeanField, sketch: Sketch, meta: dict[str, Any]) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in stored_tensors(field)}
+    stored = (named for part in coded_parts(field) for named in stored_tensors(*part))
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in stored}
     tensors["sketch.bins"] = torch.tensor(sketch.bins)
     tensors["sketch.limit"] = torch.tensor(sketch.limit)
     checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
     try:
         with replacing(path) as draft:
-            save_file(tensors, draft, header_for(with_relative_folders(meta, path), checksums))
+            save_file(tensors, draft, header_for(with_relative_folder(meta, path), checksums))
     except SafetensorError as error:
         raise AttnfieldError(f"cannot write {path}: {error}") from error
 
@@ -52,7 +53,7 @@ def read_field(path: Path) -> tuple[MeanField, Sketch, dict[str, Any]]:
         }
         readers, meta = migrate(readers, meta)
         sketch = Sketch(readers["sketch.bins"]().numpy(), int(readers["sketch.limit"]()))
-        return _mean_field(path, decoding(readers), meta), sketch, with_absolute_folders(meta, path)
+        return _mean_field(path, decoding(readers), meta), sketch, with_absolute_folder(meta, path)
     except (KeyError, TypeError) as error:
         raise AttnfieldError(f"{path} is damaged: it lacks {error}") from error
 

@@ -1,6 +1,6 @@
 """Codecs for the tables between classes, [H, C, C], which are nearly of low rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -38,23 +38,39 @@ class Factors:
     def _fit(
         cls, matrices: Tensor, rank: int, peaks: int, by_row: Tensor, by_column: Tensor
     ) -> Self:
-        """Of transformed `matrices`, with errors weighted `by_row` and `by_column`, [C]."""
+        """With errors weighted `by_row` and `by_column`, [C]. It works a head at a time, since
+        fresh memory for a whole layer costs more than the arithmetic."""
         heads, classes, _ = matrices.shape
-        weights = by_row[:, None] * by_column
-        found = (_low_rank(matrix.float() * weights, rank, peaks) for matrix in matrices)
-        left, right, columns = (torch.stack(parts) for parts in zip(*found, strict=True))
+        weights = (by_row[:, None] * by_column).float()
+        whole, target, scratch = (
+            matrices.new_empty(classes, classes),
+            *weights.new_empty(2, classes, classes),
+        )
+
+        def factorise(matrix: Tensor) -> tuple[Tensor, ...]:
+            torch.mul(cls._transform(whole.copy_(matrix)), weights, out=target)
+            left, right, columns = _low_rank(target, rank, peaks, scratch)
+            return left, right, columns, whole.gather(1, columns)
+
+        left, right, columns, entries = map(
+            torch.stack, zip(*map(factorise, matrices), strict=True)
+        )
         # Each component adds the same error, so the large ones are held more finely.
         sizes = left.square().mean((0, 2)).sqrt().clamp_min(1e-20)
         coarseness = _FACTOR_STEP * sizes[-1] / sizes
-        columns = columns.sort().values
         gaps = columns.diff(prepend=columns.new_zeros(heads, classes, 1))
         return cls(
             Rows.of((left / by_row).to(matrices), coarseness, axis=1),
             Rows.of((right / by_column).to(matrices), coarseness, axis=1),
             Bytes.of(torch.stack([gaps % 256, gaps // 256]).to(torch.uint8)),
-            Rows.of(matrices.gather(2, columns), torch.full((classes,), _PEAK_STEP), axis=1),
+            Rows.of(entries, torch.full((classes,), _PEAK_STEP), axis=1),
             matrices.new_ones(heads, classes),
         )
+
+    @staticmethod
+    def _transform(matrix: Tensor) -> Tensor:
+        """In place."""
+        raise NotImplementedError
 
     @staticmethod
     def _undo_transform(matrix: Tensor) -> Tensor:
@@ -66,6 +82,12 @@ class Factors:
         for head, matrix in enumerate(matrices):
             write(head, slice(None), matrix)
         return matrices
+
+    def in_turn(self) -> Iterator[Tensor]:
+        """Each head's matrix, in memory that the next one takes over."""
+        (heads, classes), write = self.gains.shape, self._writer()
+        matrix = self.gains.new_empty(classes, classes)
+        return (write(head, slice(None), matrix) for head in range(heads))
 
     def filler(self) -> tuple[Tensor, Fill]:
         """The matrices with nothing in them, and the call that fills some rows of each."""
@@ -96,22 +118,25 @@ class Factors:
         return write
 
 
-def _low_rank(target: Tensor, rank: int, peaks: int) -> tuple[Tensor, Tensor, Tensor]:
+def _low_rank(target: Tensor, rank: int, peaks: int, scratch: Tensor) -> tuple[Tensor, ...]:
     """Two factors [rank, C] of `target` [C, C], and the columns [C, peaks] that they leave out.
 
     Each round takes a step of subspace iteration, then sets aside the worst entries of each row.
+    `target` and `scratch` [C, C] are overwritten.
     """
-    classes, smooth = len(target), target
-    generator = torch.Generator().manual_seed(0)
+    classes, generator = len(target), torch.Generator().manual_seed(0)
     basis = torch.randn(classes, min(classes, rank + _SPARE_RANK), generator=generator)
+    columns, aside = torch.empty(classes, 0, dtype=torch.int64), target[:, :0]
     for _ in range(_ROUNDS):
-        span = torch.linalg.qr(smooth @ basis).Q
-        basis, sizes, turn = torch.linalg.svd(smooth.T @ span, full_matrices=False)
+        span = torch.linalg.qr(target @ basis).Q
+        basis, sizes, turn = torch.linalg.svd(target.T @ span, full_matrices=False)
         left, right = turn[:rank] @ span.T * sizes[:rank, None], basis.T[:rank]
-        fitted = left.T @ right
-        columns = (target - fitted).abs_().topk(min(peaks, classes), sorted=False).indices
-        smooth = target.scatter(1, columns, fitted.gather(1, columns))
-    return left, right, columns
+        target.scatter_(1, columns, aside)
+        errors = torch.addmm(target, left.T, right, alpha=-1, out=scratch).abs_()
+        columns = errors.topk(min(peaks, classes), sorted=False).indices
+        aside = target.gather(1, columns)
+        target.scatter_(1, columns, torch.linalg.vecdot(left.T[:, None], right.T[columns]))
+    return left, right, columns.sort().values
 
 
 class Weights(Factors):
@@ -120,13 +145,17 @@ class Weights(Factors):
     @classmethod
     def of(cls, weights: Tensor, counts: Tensor, rank: int = 48, peaks: int = 4) -> "Weights":
         """`counts` [C] are the tokens of each class. Frequent classes are fitted best."""
-        # A weight of 0 becomes one that is small beside its row's.
-        floor = (weights.mean(2, keepdim=True) * 1e-4).clamp_min(1e-20)
         importance = counts.clamp_min(1) ** 0.25
-        fitted = cls._fit(weights.maximum(floor).log2_(), rank, peaks, importance, importance)
+        fitted = cls._fit(weights, rank, peaks, importance, importance)
         # A row's weight on ordinary text is kept, as it competes with the start's and its own.
         text = counts.to(weights)
-        return replace(fitted, gains=ratio(weights @ text, fitted.decode() @ text))
+        coded = torch.stack([matrix @ text for matrix in fitted.in_turn()])
+        return replace(fitted, gains=ratio(weights @ text, coded))
+
+    @staticmethod
+    def _transform(matrix: Tensor) -> Tensor:
+        # A weight of 0 becomes one that is small beside its row's.
+        return matrix.clamp_min_((matrix.mean(1, keepdim=True) * 1e-4).clamp_min(1e-20)).log2_()
 
     @staticmethod
     def _undo_transform(matrix: Tensor) -> Tensor:
@@ -134,6 +163,10 @@ class Weights(Factors):
 
 
 class _Roots(Factors):
+    @staticmethod
+    def _transform(matrix: Tensor) -> Tensor:
+        return matrix.sqrt_()
+
     @staticmethod
     def _undo_transform(matrix: Tensor) -> Tensor:
         return matrix.clamp_min_(0).square_()
@@ -161,21 +194,22 @@ class Masses:
         largest = counts.argsort(descending=True, stable=True)[:_LARGEST_CLASSES]
         block = slice(None), largest[:, None], largest
         among, evenly = Proportions.of(masses[block]), torch.ones_like(counts)
-        roots = _Roots._fit(masses.sqrt(), rank, peaks, counts.clamp_min(1) ** 0.1, evenly)
-        others, wanted = roots.decode(), masses.sum(2)
-        others[block] = 0
+        roots = _Roots._fit(masses, rank, peaks, counts.clamp_min(1) ** 0.1, evenly)
+        text, wanted = counts.to(masses), masses.sum(2)
         wanted[:, largest] -= among.decode().sum(2)
-        text, key_gains = counts.to(masses), torch.ones_like(wanted)
         received = text @ masses
         received[:, largest] -= text[largest] @ masses[block]
 
-        def query_gains() -> Tensor:
-            return ratio(wanted.clamp_min(0), (others @ key_gains[..., None])[..., 0])
+        def balance(others: Tensor, gives: Tensor, receives: Tensor) -> tuple[Tensor, Tensor]:
+            others[block[1:]], by_key = 0, torch.ones_like(gives)
+            for _ in range(_ROUNDS):
+                given = (text * ratio(gives, others @ by_key)) @ others
+                by_key = ratio(receives, given, 1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
+            return ratio(gives, others @ by_key), by_key
 
-        for _ in range(_ROUNDS):
-            given = ((text * query_gains())[:, None] @ others)[:, 0]
-            key_gains = ratio(received, given, 1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
-        return cls(largest, among, replace(roots, gains=query_gains()), key_gains)
+        found = map(balance, roots.in_turn(), wanted.clamp_min(0), received)
+        gains, key_gains = map(torch.stack, zip(*found, strict=True))
+        return cls(largest, among, replace(roots, gains=gains), key_gains)
 
     def decode(self) -> Tensor:
         (heads, classes), reader = self.key_gains.shape, MassReader(self)

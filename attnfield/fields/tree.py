@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, cached_property, partial
 from types import NoneType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -17,16 +17,35 @@ Readers = dict[str, Callable[[], Tensor]]
 _kinds_of_parts = cache(get_type_hints)
 
 
-def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Every tensor under `node`, with its name."""
-    if isinstance(node, Tensor):
+@dataclass
+class _Whole:
+    """Reads every part of a node at once."""
+
+    node: Any
+
+    def __call__(self) -> Any:
+        return copy(self.node)
+
+
+def flatten(node: Any, prefix: str = "", leave: type = Tensor) -> Iterator[tuple[str, Any]]:
+    """Every tensor under `node`, with its name. Of one that has not been read, and whose reader is
+    of the type `leave`, that reader."""
+    if isinstance(node, Tensor | leave):
         yield prefix.removesuffix("."), node
+    elif isinstance(node, _Whole):
+        yield from flatten(node.node, prefix, leave)
     elif isinstance(node, dict):
         for key, child in node.items():
-            yield from flatten(child, f"{prefix}{key}.")
+            yield from flatten(child, f"{prefix}{key}.", leave)
     elif is_dataclass(node):
-        for part in fields(node):
-            yield from flatten(getattr(node, part.name), f"{prefix}{part.name}.")
+        for name in (part.name for part in fields(node)):
+            unread = None if name in vars(node) else vars(node)["_unread"][name]
+            child = unread if isinstance(unread, _Whole | leave) else getattr(node, name)
+            yield from flatten(child, f"{prefix}{name}.", leave)
+
+
+def under(prefix: str, readers: Readers) -> Readers:
+    return {name: read for name, read in readers.items() if name.startswith(prefix)}
 
 
 def rebuild(kind: Any, readers: Readers, prefix: str = "", **given: Any) -> Any:
@@ -36,7 +55,7 @@ def rebuild(kind: Any, readers: Readers, prefix: str = "", **given: Any) -> Any:
     absent. Any other that is absent raises KeyError now.
     """
     node: Any = object.__new__(_read_on_use(kind))
-    readers = {name: read for name, read in readers.items() if name.startswith(prefix)}
+    readers = under(prefix, readers)
     unread = {
         name: _reader(part, readers, f"{prefix}{name}.")
         for name, part in _kinds_of_parts(kind).items()
@@ -60,7 +79,7 @@ def _reader(kind: Any, readers: Readers, prefix: str) -> Callable[[], Any]:
         return lambda: {key: read() for key, read in parts.items()}
     node = rebuild(kind, readers, prefix)
     # Backends take all of a context kernel at once, so it is read whole.
-    return partial(copy, node) if kind is ContextKernel else lambda: node
+    return _Whole(node) if kind is ContextKernel else lambda: node
 
 
 @cache

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import attnfield as af
 from attnfield.fields import compaction
+from attnfield.fields.decoding import Decoder
 from attnfield.fields.tree import flatten
 from attnfield.simulator import synthetic as sim
 
@@ -91,6 +92,14 @@ def test_saving_again_keeps_the_codes_of_unchanged_tensors(compact_file, tmp_pat
     assert torch.equal(stored["inputs"], inputs) and "layers.2.values" not in stored
 
 
+def test_compacting_and_saving_decode_no_table(field, compact_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "LEAST_NUMBERS", 0)
+    monkeypatch.setattr(Decoder, "__call__", lambda _: pytest.fail("decoded"))
+    field.compact().save(tmp_path / "first")
+    af.load(compact_file).compact().save(tmp_path / "again")
+    assert_close(load_file(tmp_path / "first"), load_file(tmp_path / "again"), rtol=0, atol=0)
+
+
 def test_a_tensor_first_used_in_inference_mode_can_enter_a_gradient(compact_file):
     field = af.load(compact_file).mean_field
     with torch.inference_mode():
@@ -134,6 +143,7 @@ def test_a_calibrated_compact_field_stays_compact(folder, compact_file, tmp_path
         lambda field: field.kernel_entries(1, 2),
         lambda field: af.compare(field, field),
         lambda field: af.deviation(field, "the of the"),
+        lambda field: af.calibrate(field, tiny.documents(8, seed=5)),
     ],
 )
 def test_a_light_study_decodes_no_large_table_whole(compact_file, study):
