@@ -5,7 +5,6 @@ python -m benchmarks.corpus CORPUS.jsonl [MODEL]
 
 import json
 import sys
-import time
 from pathlib import Path
 
 from attnfield import defaults
@@ -13,6 +12,7 @@ from attnfield.inputs.tokenised import tokenise
 from attnfield.models.source import open_model
 from attnfield.theory.core.model import batch_tokens
 from attnfield.theory.core.windows import batches
+from benchmarks.timing import processor_seconds
 
 REPEATS = 3
 
@@ -28,15 +28,10 @@ def main() -> None:
         else:
             tokenizer([record["text"] for record in records])
 
-    def seconds(work) -> float:
-        start = time.process_time()
-        work()
-        return time.process_time() - start
-
     def read():
         return tokenise(path, source, None, None, 0)
 
-    least = [min(seconds(work) for _ in range(REPEATS)) for work in (read, floor)]
+    least = [min(processor_seconds(work) for _ in range(REPEATS)) for work in (read, floor)]
     text = read()
     run = sum(batch.numel() for batch in batches(text.windows(), batch_tokens(source.model)))
     print(

@@ -4,7 +4,6 @@ python -m benchmarks.interventions gpt2.field corpus.jsonl
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -17,14 +16,13 @@ import attnfield as af
 from attnfield.fields.binding import bind
 from attnfield.inputs.tokenised import tokenise_for
 from benchmarks import circuit_tasks
+from benchmarks.timing import processor_seconds
 
 
 def seconds(work: Callable[[], Any], within: Callable[[], Any] = nullcontext) -> float:
-    """Processor time, which other jobs on the machine disturb least. Entering is not timed."""
+    """Entering `within` is not timed."""
     with within():
-        began = time.process_time()
-        work()
-        return time.process_time() - began
+        return processor_seconds(work)
 
 
 def compare(name: str, floor: Any, work: Any, within: Any = nullcontext, repeats: int = 3) -> None:

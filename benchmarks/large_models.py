@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-import time
 from functools import partial
 from statistics import median
 
@@ -10,12 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import attnfield as af
 from attnfield.models.source import open_model
-
-
-def processor_seconds(work):
-    began = time.process_time()
-    work()
-    return time.process_time() - began
+from benchmarks.timing import processor_seconds
 
 
 def main():
