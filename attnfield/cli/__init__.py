@@ -10,16 +10,7 @@ from typing import Annotated
 import typer
 
 from attnfield import __version__
-from attnfield.cli import (
-    compact,
-    deviations,
-    fields,
-    geometry,
-    interventions,
-    jobs,
-    reading,
-    synthetic,
-)
+from attnfield.cli import deviations, fields, geometry, interventions, jobs, reading, synthetic
 from attnfield.cli.failures import one_line
 
 app = typer.Typer(
@@ -35,7 +26,7 @@ for command in (
     synthetic.simulate,
     fields.fit,
     fields.info,
-    compact.compact,
+    fields.compact,
     fields.calibrate,
     reading.heads,
     reading.spectrum,

@@ -1,16 +1,16 @@
 """Commands that measure deviation."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import BadParameter, Option
 
 import attnfield as af
 from attnfield import defaults
 from attnfield.cli import options as o
-from attnfield.cli.output import print_json, show
+from attnfield.cli.output import print_json, save_arrays, save_rows, show, with_tokens_quoted
 from attnfield.cli.prompts import Places, PromptsFile, deviation_by_prompt, places
-from attnfield.runtime.atomic import replacing, require_writable, write_text
+from attnfield.runtime.atomic import require_writable, write_text
 
 
 def deviation(
@@ -59,7 +59,8 @@ def deviation(
         raise BadParameter("the name must end in .html, .csv or .npz", param_hint="--out")
     if by == "prompt" and (probe or task or suffix == ".html"):
         raise BadParameter("prompt needs --text or --prompts, and has no page", param_hint="--by")
-    chosen = None if by == "prompt" else _one_head(head, needed=by == "key" or suffix == ".npz")
+    of_one_head = by != "prompt" and (head is not None or by == "key" or suffix == ".npz")
+    chosen = o.one_head(head or "", "--head") if of_one_head else None
     options = o.model_options(field, model, revision, device, dtype, allow_other_weights)
     if out:
         require_writable(out, overwrite=True, inputs=[field, prompts, task, model])
@@ -86,44 +87,17 @@ def deviation(
     if out and suffix == ".html":
         write_text(out, result.to_html())
     elif out and suffix == ".npz" and chosen:
-        import numpy as np
-
-        vectors: dict[str, Any] = result.detail().vectors(*chosen)
-        # Given a name, NumPy would add .npz to one that ends in .NPZ.
-        with replacing(out) as draft, draft.open("wb") as file:
-            np.savez(file, **vectors)
+        save_arrays(result.detail().vectors(*chosen), out)
     elif out:
-        import pandas as pd
-
-        from attnfield.figures.tables import write_csv
-
-        write_csv(pd.DataFrame(rows), out)
+        save_rows(rows, out)
     if json:
         print_json(result.meta, rows)
     elif by == "head":
         show(result, json, list(rows[0])[:8], result.top(top))
     else:
-        ranked = (
-            sorted(rows, key=lambda row: -row["score"])[:top]
-            if by == "token" and not chosen
-            else rows
-        )
-        show(
-            result,
-            json,
-            rows=[
-                {**row, "token": repr(row["token"])} if "token" in row else row for row in ranked
-            ],
-        )
-
-
-def _one_head(text: str | None, needed: bool) -> tuple[int, int] | None:
-    if text is None and not needed:
-        return None
-    layer, _, head = (text or "").partition(".")
-    if not all(part.isdecimal() and len(part) < 10 for part in (layer, head)):
-        raise BadParameter("name one head, such as 5.1", param_hint="--head")
-    return int(layer), int(head)
+        if by == "token" and not chosen:
+            rows = sorted(rows, key=lambda row: -row["score"])[:top]
+        show(result, json, rows=with_tokens_quoted(rows))
 
 
 def reliance(

@@ -97,6 +97,21 @@ def calibrate(
     info(out, json)
 
 
+def compact(
+    field: o.FieldPath,
+    out: Annotated[Path, Option(help="The compact field file to write.")],
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Write a lossy copy of a field in about a twentieth of the bytes. Every study takes it."""
+    file = local_file(field)
+    af.info(file)  # A wrong file is reported before the slow imports.
+    require_writable(out, overwrite, inputs=[file])
+    with af.show_progress():
+        af.load(file).compact().save(out, overwrite=overwrite)
+    info(out, json)
+
+
 def info(field: o.FieldPath, json: o.Json = False) -> None:
     """Show a field's model, corpus and settings."""
     file = local_file(field)

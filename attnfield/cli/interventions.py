@@ -8,7 +8,14 @@ from typer import Argument, BadParameter, Option
 import attnfield as af
 from attnfield import defaults
 from attnfield.cli import options as o
-from attnfield.cli.output import print_json, save_table_and_figure, show
+from attnfield.cli.output import (
+    print_json,
+    save_rows,
+    save_table_and_figure,
+    show,
+    table_and_figure,
+    with_tokens_quoted,
+)
 from attnfield.cli.prompts import PROMPTS_HELP, MetricName, Places, PromptsFile, places
 from attnfield.runtime.atomic import require_writable, write_text
 from attnfield.theory.core import limits
@@ -56,7 +63,7 @@ def attribute(
         raise BadParameter("the name must end in .html or .csv", param_hint="--out")
     options = o.model_options(field, model, revision, device, dtype, allow_other_weights)
     options |= {"metric": metric, "reference": reference, "positions": places(positions)}
-    drawn = [Path(f"{curves}.{kind}") for kind in ("csv", "png", "pdf") if curves]
+    drawn = table_and_figure(curves) if curves else []
     if out and out.resolve() in [path.resolve() for path in drawn]:
         raise BadParameter("--curves writes that file too", param_hint="--out")
     for path in (out, *drawn) if out else drawn:
@@ -71,11 +78,7 @@ def attribute(
     if out and out.suffix.lower() == ".html":
         write_text(out, result.to_html())
     elif out:
-        import pandas as pd
-
-        from attnfield.figures.tables import write_csv
-
-        write_csv(pd.DataFrame(rows), out)
+        save_rows(rows, out)
     if json:
         print_json(result.meta, rows)
     else:
@@ -89,16 +92,12 @@ def _worth_showing(result: "Attribution", rows: list[dict[str, Any]], count: int
         return best
     heads = {(row["layer"], row["head"]) for row in best}
     parts = [row for row in rows if (row["layer"], row["head"]) in heads]
-    parts = sorted(parts, key=lambda row: -abs(row["effect"]))[:count]
-    return [{**row, "token": repr(row["token"])} if "token" in row else row for row in parts]
+    return with_tokens_quoted(sorted(parts, key=lambda row: -abs(row["effect"]))[:count])
 
 
 def substitute(
     field: o.FieldPath,
-    corpus: Annotated[
-        list[str] | None,
-        Argument(metavar="[CORPUS...]", help="Files, folders or hf://NAME data sets."),
-    ] = None,
+    corpus: Annotated[list[str] | None, Argument(metavar="[CORPUS...]", help=o.CORPUS_HELP)] = None,
     prompts: PromptsFile = None,
     heads: Annotated[
         str | None, Option(help="Such as 5.1,6.9, or 5 for a layer. [default: all]")
@@ -159,7 +158,7 @@ def substitute(
 
 def function_vector(
     field: o.FieldPath,
-    task: Annotated[Path, Option(help="Input and output pairs: JSON, JSON Lines or CSV.")],
+    task: Annotated[Path, Option(help=o.TASK_HELP)],
     methods: Annotated[str, Option(help="Which to run.")] = ",".join(
         defaults.FUNCTION_VECTOR_METHODS
     ),

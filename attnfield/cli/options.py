@@ -12,12 +12,12 @@ from attnfield.theory.core import limits
 if TYPE_CHECKING:
     from attnfield.corpus import Corpus
 
-_CORPUS_HELP = "Files, folders or hf://NAME data sets."
-Corpora = Annotated[list[str], Argument(metavar="CORPUS...", help=_CORPUS_HELP)]
+CORPUS_HELP = "Files, folders or hf://NAME data sets."
+Corpora = Annotated[list[str], Argument(metavar="CORPUS...", help=CORPUS_HELP)]
 OptionalCorpora = Annotated[
     list[str] | None,
     Argument(
-        metavar="[CORPUS...]", help=f"{_CORPUS_HELP} By default, State of the Union addresses."
+        metavar="[CORPUS...]", help=f"{CORPUS_HELP} By default, State of the Union addresses."
     ),
 ]
 TextField = Annotated[
@@ -62,7 +62,8 @@ Classes = Annotated[
     Option(min=1, max=limits.CLASSES, help="[default: by corpus size and --table-budget]"),
 ]
 
-Task = Annotated[Path | None, Option(help="Input and output pairs: JSON, JSON Lines or CSV.")]
+TASK_HELP = "Input and output pairs: JSON, JSON Lines or CSV."
+Task = Annotated[Path | None, Option(help=TASK_HELP)]
 Shots = Annotated[int, Option(min=0, max=limits.SHOTS, help="Examples in a few-shot prompt.")]
 Count = Annotated[int, Option(min=1, max=limits.PROMPTS, help="The number of prompts.")]
 Seed = Annotated[int, Option(min=0, max=limits.SEED, help="Fixes every random choice.")]
@@ -110,6 +111,12 @@ def model_options(
         "dtype": dtype,
         "allow_other_weights": other,
     }
+
+
+def one_head(text: str, parameter: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d{1,9})\.(\d{1,9})", text)):
+        raise BadParameter("name one head, such as 5.1", param_hint=parameter)
+    return int(found[1]), int(found[2])
 
 
 def integers(text: str | None, option: str) -> list[int] | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attnfield.runtime.atomic import require_writable
+from attnfield.runtime.atomic import replacing, require_writable
 
 if TYPE_CHECKING:
     from attnfield.result import Result
@@ -74,16 +74,40 @@ def show(
     print_table(rows, columns or list(rows[0]))
 
 
+def with_tokens_quoted(rows: list[Row]) -> list[Row]:
+    """So that a token's spaces show."""
+    return [{**row, "token": repr(row["token"])} if "token" in row else row for row in rows]
+
+
+def save_rows(rows: list[Row], path: Path) -> None:
+    import pandas as pd
+
+    from attnfield.figures.tables import write_csv
+
+    write_csv(pd.DataFrame(rows), path)
+
+
+def save_arrays(arrays: dict[str, Any], path: Path) -> None:
+    import numpy as np
+
+    # Given a name, NumPy would add .npz to one that ends in .NPZ.
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def table_and_figure(stem: Path) -> list[Path]:
+    return [Path(f"{stem}.{suffix}") for suffix in ("csv", "png", "pdf")]
+
+
 def require_table_and_figure(stem: Path, inputs: Sequence[Any]) -> None:
-    for suffix in ("csv", "png", "pdf"):
-        require_writable(Path(f"{stem}.{suffix}"), overwrite=True, inputs=inputs)
+    for path in table_and_figure(stem):
+        require_writable(path, overwrite=True, inputs=inputs)
 
 
 def save_table_and_figure(result: "Result", stem: Path) -> None:
     from attnfield.figures.output import panels, save_figure
-    from attnfield.figures.tables import write_csv
 
-    write_csv(result.to_frame(), Path(f"{stem}.csv"))
+    save_rows(result.rows, Path(f"{stem}.csv"))
     figure, axes = panels(1, 1)
     result.plot(axes[0, 0])
     save_figure(figure, stem)

@@ -9,8 +9,7 @@ from typer import Option
 import attnfield as af
 from attnfield import defaults
 from attnfield.cli import options as o
-from attnfield.cli.output import show
-from attnfield.runtime.atomic import replacing
+from attnfield.cli.output import save_arrays, save_rows, show
 
 PROMPTS_HELP = "A row for each prompt: JSON Lines, JSON, CSV or Parquet."
 PromptsFile = Annotated[Path | None, Option("--prompts", help=PROMPTS_HELP)]
@@ -50,12 +49,7 @@ def deviation_by_prompt(
     with af.show_progress():
         result = af.deviation_vectors(field, prompts, heads=heads, positions=positions, **options)
     if out and out.suffix.lower() == ".npz":
-        import numpy as np
-
-        with replacing(out) as draft, draft.open("wb") as file:
-            np.savez(file, **result.arrays())  # type: ignore[arg-type]
+        save_arrays(result.arrays(), out)
     elif out:
-        from attnfield.figures.tables import write_csv
-
-        write_csv(result.to_frame(), out)
+        save_rows(result.rows, out)
     show(result, json, rows=sorted(result.rows, key=lambda row: -row["score"])[:top])

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 import attnfield as af
 from attnfield.cli import options as o
@@ -33,11 +33,9 @@ def spectrum(
     json: o.Json = False,
 ) -> None:
     """Show the eigenvalues and singular values of one head's kernel."""
-    layer, _, index = head.partition(".")
-    if not (layer.isdecimal() and index.isdecimal()):
-        raise BadParameter(f"{head!r} is not a head, such as 4.11", param_hint="LAYER.HEAD")
+    chosen = o.one_head(head, "LAYER.HEAD")
     af.info(field)
-    result = af.load(field).spectrum(int(layer), int(index))
+    result = af.load(field).spectrum(*chosen)
     show(result, json, rows=result.rows[:top])
 
 

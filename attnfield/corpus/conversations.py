@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from attnfield.theory.core.errors import AttnfieldError
+from attnfield.theory.core.errors import AttnfieldError, one_line
 
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 CONVERSATION_EXTRAS = ("system", "tools")
@@ -191,9 +191,8 @@ def _templated(source: Any, conversation: Conversation, prompt: bool, tokenize: 
         )
     # A template is a program, and raises what it likes.
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
         raise AttnfieldError(
-            f"{conversation.place}: the model's chat template refuses it: {cause}"
+            f"{conversation.place}: the model's chat template refuses it: {one_line(error)}"
         ) from error
     if left_open and not prompt:
         return found + ([source.eos_token_id] if tokenize else source.eos_token)

@@ -53,8 +53,7 @@ def copy_labels(tokens: Tokens, lengths: np.ndarray) -> np.ndarray:
 def row_labels(windows: np.ndarray) -> np.ndarray:
     """For each row of `windows` [rows, T], the number of the first row that equals it, [rows]."""
     hashes = [xxhash.xxh3_64_intdigest(row.tobytes()) for row in windows]
-    _, first, same = np.unique(np.array(hashes, np.uint64), return_index=True, return_inverse=True)
-    return first[same]
+    return _first_equal(np.array(hashes, np.uint64))
 
 
 def _sampled_shingles(
@@ -92,10 +91,13 @@ def _changes(values: np.ndarray) -> np.ndarray:
 
 def _components(count: int, links: np.ndarray) -> np.ndarray:
     """The least node that each can reach through `links` [2, n]."""
-    labels = np.arange(count)
-    while (labels[links[0]] != labels[links[1]]).any():
-        ends = labels[links]
-        np.minimum.at(labels, ends.max(0), ends.min(0))
-        while (labels != labels[labels]).any():
-            labels = labels[labels]
-    return labels
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(links.shape[1]), tuple(links)), shape=(count, count))
+    return _first_equal(connected_components(graph, directed=False)[1])
+
+
+def _first_equal(values: np.ndarray) -> np.ndarray:
+    _, first, same = np.unique(values, return_index=True, return_inverse=True)
+    return first[same]

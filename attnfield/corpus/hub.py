@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from attnfield.corpus.files import is_saved_data_set
-from attnfield.theory.core.errors import AttnfieldError
+from attnfield.theory.core.errors import AttnfieldError, one_line
 
 HUB_PREFIX = "hf://"
 _HUB_FORM = "datasets/"
@@ -109,5 +109,4 @@ def _reading(name: str) -> Iterator[None]:
         yield
     # The library passes on whatever its HTTP client, file systems and parsers raise.
     except Exception as error:
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
-        raise AttnfieldError(f"{name} cannot be read: {cause}") from error
+        raise AttnfieldError(f"{name} cannot be read: {one_line(error)}") from error

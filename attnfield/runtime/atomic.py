@@ -1,18 +1,16 @@
 """Outputs that lose nothing: checked before the work starts, and written atomically."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from attnfield.runtime.model_files import ADAPTER_CONFIG, adapter_base, model_files
 from attnfield.theory.core.atomic import remove_drafts, replacing, require_file
 from attnfield.theory.core.errors import AttnfieldError
 
-__all__ = ["model_files", "remove_drafts", "replacing", "require_writable", "write_text"]
-
-_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".txt", ".model", ".jinja", ".py")
+__all__ = ["remove_drafts", "replacing", "require_writable", "write_text"]
 
 
 def require_writable(path: Path, overwrite: bool, inputs: Iterable[Any] = ()) -> None:
@@ -26,6 +24,8 @@ def require_writable(path: Path, overwrite: bool, inputs: Iterable[Any] = ()) ->
     """
     if path.parts[:1] == ("hf:",):
         raise AttnfieldError("attnfield cannot write to the Hub: write a file, and use `hf upload`")
+    if path.parts[:1] == ("~",):  # A shell leaves it as it is in --out=~/name.
+        raise AttnfieldError(f"{path} would be in a new folder called ~: write your home in full")
     require_file(path)
     if path.exists():
         for file in _input_files(inputs):
@@ -51,27 +51,15 @@ def _input_files(inputs: Iterable[Any]) -> Iterator[str | Path]:
             name = os.path.expanduser(item)  # noqa: PTH111 (Path's raises on an unknown user)
             if os.path.isdir(name):  # noqa: PTH112
                 yield from model_files(Path(name))
-                yield from _base_files(Path(name))
+                base = adapter_base(Path(name, ADAPTER_CONFIG))
+                if base and os.path.isdir(base[0]):  # noqa: PTH112
+                    yield from model_files(Path(base[0]))
             else:
                 yield name
         elif name := getattr(item, "name_or_path", None):
             yield from _input_files([name])
         else:
             yield from getattr(item, "files", ())
-
-
-def _base_files(folder: Path) -> list[Path]:
-    """Those of the local model that an adapter in `folder` names."""
-    try:
-        settings = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
-        return model_files(Path(settings["base_model_name_or_path"]))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return []
-
-
-def model_files(folder: Path) -> list[Path]:
-    """Those that loading the model in `folder` may read."""
-    return sorted(f for f in folder.iterdir() if f.suffix in _MODEL_SUFFIXES and f.is_file())
 
 
 def write_text(path: Path, text: str) -> None:

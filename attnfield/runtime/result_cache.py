@@ -10,7 +10,8 @@ from typing import Any
 import xxhash
 
 from attnfield import __version__
-from attnfield.runtime.atomic import model_files, require_writable, write_text
+from attnfield.runtime.atomic import require_writable, write_text
+from attnfield.runtime.model_files import ADAPTER_CONFIG, adapter_base, model_files
 
 
 def cached(folder: Path | None, name: str, settings: Any, compute: Callable[[], Any]) -> Any:
@@ -38,18 +39,15 @@ def model_state(name: str, revision: str | None = None) -> list[Any]:
     folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
     if folder.is_dir():
         state: list[Any] = [[path.name, _file_hash(path)] for path in model_files(folder)]
-        adapter: Any = folder / "adapter_config.json"
+        adapter: Any = folder / ADAPTER_CONFIG
     else:
         config, adapter = (
             try_to_load_from_cache(name, file, revision=revision)
-            for file in ("config.json", "adapter_config.json")
+            for file in ("config.json", ADAPTER_CONFIG)
         )
         state = [name, *(Path(at).parent.name for at in (config, adapter) if isinstance(at, str))]
-    if isinstance(adapter, str | Path) and Path(adapter).is_file():
-        settings = json.loads(Path(adapter).read_text(encoding="utf-8"))
-        base = settings.get("base_model_name_or_path")
-        if base and Path(base).resolve() != folder.resolve():
-            state += model_state(base, settings.get("revision"))
+    if isinstance(adapter, str | Path) and (base := adapter_base(Path(adapter))):
+        state += model_state(*base)
     return state
 
 

@@ -216,3 +216,17 @@ def test_names_are_as_short_as_they_can_be():
 )
 def test_a_revision_gives_the_step_that_it_states(name, step):
     assert step_of(name) == step
+
+
+def test_a_tilde_is_the_home_in_a_field_and_never_a_new_folder(run, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(folder))
+    assert "a new folder called ~" in run("compact ~/tiny.field --out=~/small.field")[0]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("config", ["{", "[]", '{"base_model_name_or_path": 1}'])
+def test_a_stray_adapter_config_beside_a_whole_model_is_passed_over(folder, tmp_path, config):
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    (model / "adapter_config.json").write_text(config)
+    assert len(model_state(str(model))) == len(list(model.iterdir()))
