@@ -58,18 +58,13 @@ class ReferenceBackend:
             pass
 
     def add_means(self, means: TypeMeans, vectors: Tensor, groups: TypeGroups) -> None:
-        wide, kept = (groups.present_below(len(table)) for table in (means.wide, means.table))
-        if kept == 0:
-            return
-        present, offsets, members = groups.first_present(kept)
         vectors = vectors.to(means.table.dtype).reshape(-1, means.table.shape[1])
-        sums = embedding_bag(members, vectors, offsets, mode="sum")
-        for table, part in ((means.wide, slice(0, wide)), (means.table, slice(wide, kept))):
-            rows = present[part]
-            found = table.index_select(0, rows)
-            sizes = groups.sizes[rows, None].to(table.dtype)
-            found.lerp_(sums[part].to(table.dtype).div_(sizes), sizes / groups.totals[rows, None])
-            table.index_copy_(0, rows, found)
+        offsets = groups.offsets[: len(means.table) + 1]
+        sums = embedding_bag(groups.order, vectors, offsets, mode="sum")[:-1]
+        wide = min(len(means.wide), len(sums))
+        for table, rows in ((means.wide, slice(0, wide)), (means.table, slice(wide, len(sums)))):
+            missing = sums[rows] - groups.sizes[rows, None] * table[rows]
+            table[rows] += missing / groups.totals[rows, None].clamp_min(1)
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right

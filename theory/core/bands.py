@@ -11,6 +11,16 @@ def position_bands(context: int, device: torch.device | None = None) -> Tensor:
     return torch.nn.functional.one_hot(band).to(device, torch.float64)
 
 
+def band_places(context: int) -> Tensor:
+    """[bands], the mean logarithm of each band's positions."""
+    bands = position_bands(context)
+    return _log_positions(context) @ bands / bands.sum(0)
+
+
+def _log_positions(context: int) -> Tensor:
+    return torch.arange(context, dtype=torch.float64).clamp_min(0.5).log()
+
+
 def by_position(means: Tensor, context: int) -> Tensor:
     """A smooth curve with the given mean over each band, [..., bands] -> [..., T].
 
@@ -24,8 +34,8 @@ def by_position(means: Tensor, context: int) -> Tensor:
     bands = position_bands(context, means.device)
     if bands.shape[1] <= 4:
         return means @ bands.T
-    places = torch.arange(context).clamp_min(0.5).log().to(bands)
-    slopes = (means.log().diff() / (places @ bands / bands.sum(0)).diff()).nan_to_num(0, 0, 0)
+    places = _log_positions(context).to(bands)
+    slopes = (means.log().diff() / band_places(context).to(bands).diff()).nan_to_num(0, 0, 0)
     below = torch.cat([slopes[..., :1], slopes], dim=-1)
     above = torch.cat([slopes, slopes[..., -2:-1]], dim=-1)
     power = torch.where(below.abs() < above.abs(), below, above) * (below * above > 0)

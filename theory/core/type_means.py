@@ -1,8 +1,5 @@
 """Streaming means of vectors by token type."""
 
-from bisect import bisect_left
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -23,20 +20,6 @@ class TypeGroups:
         """[R + 1], where each row's positions begin in `order`."""
         self.sizes = self.offsets.diff()
         self.totals = counts.add_(self.sizes)
-
-    def present_below(self, row: int) -> int:
-        """How many of the rows that occur are less than `row`."""
-        return bisect_left(self._present[1], row)
-
-    def first_present(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The first `count` rows that occur, their offsets, and their part of `order`."""
-        rows, _, ends = self._present
-        return rows[:count], self.offsets[rows[:count]], self.order[: ends[count - 1]]
-
-    @cached_property
-    def _present(self) -> tuple[Tensor, list[int], list[int]]:
-        rows = self.sizes.nonzero()[:, 0]
-        return rows, rows.tolist(), self.offsets[rows + 1].tolist()
 
 
 class TypeMeans:

@@ -25,7 +25,8 @@ class BaselineNoise:
     documents: their squares add up to the variance of the baseline's logarithm."""
 
     held_out_errors: Tensor
-    """[H, G + 1, bands]. The last term marks the bands that the text hardly reached."""
+    """[H, G + 1, bands]. The last term is what no jackknife sees: bands that the text hardly
+    reached, and where the windows were cut."""
     fitted_errors: Tensor | None
     """[H, G', bands], if the fitted text had a part in the baseline."""
     dimensions: Tensor

@@ -5,11 +5,12 @@ held-out text is poor. The output's spread c is known on the fitted text too, an
 
     baseline = mean e + β·(mean c over all text - mean c over the held-out text)
 
-for each band of positions, with β the slope of e on c.
+for each band of positions, with β the slope of e on c. Noisy bands are then smoothed.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from attnfield.theory.core.model import Attention, Model, batch_tokens
 from attnfield.theory.core.ratio import ratio
 from attnfield.theory.core.windows import Windows, batches
 from attnfield.theory.field.mean_field import BaselineNoise, MeanField, map_tensors, with_parts
+from attnfield.theory.fitting.band_smoothing import smoothed
 from attnfield.theory.fitting.output_spread import OutputSums, Spread
 
 FLOOR = 1e-4
@@ -37,6 +39,9 @@ _ROUNDING = 1e-9
 """A share of the output's energy that counts as none."""
 _UNMEASURED_ERROR = 0.5
 """Of the log of a baseline, in a band that under two groups reach."""
+_PLACEMENT = 0.15
+"""Prompts begin where a document does, and windows of running text anywhere. That moves a head's
+energy by about this share of its scatter between windows."""
 
 
 @dataclass(frozen=True)
@@ -67,15 +72,26 @@ def measure_baselines(
     groups = document_groups(text.documents, GROUPS)
     sums = _HeldOutSums(model, field, int(groups.max()) + 1, fitted)
     sums.add(text, groups, "Measuring baselines")
-    whole = {layer: table[[0, 2]] for layer, table in sums.moments.items()}
+    whole = torch.cat([table[[0, 2]] for table in sums.moments.values()], dim=1)
     explained = {layer: sums.explained(layer) for layer in field.layers}
     sums.add(*_short_windows(model, text, groups))
-    found = {}
-    for layer, moments in sums.moments.items():
-        means, errors = _estimate(moments, whole[layer], sums.spreads.get(layer))
-        noise = BaselineNoise(*errors, sums.dimensions(layer)) if groups.any() else None
-        found[layer] = Baseline(by_position(means, field.context), noise, explained[layer])
-    return map_tensors(found, lambda tensor: tensor.to(model.precision))
+    # Every layer's heads at once.
+    moments = torch.cat(list(sums.moments.values()), dim=1)
+    spread = Spread(*map(torch.cat, zip(*sums.spreads.values(), strict=True))) if fitted else None
+    means, errors = _estimate(moments, whole, spread, field.context)
+    assumed = _UNMEASURED_ERROR * ((moments[0] > 0).sum(1) < 2).double()
+    if text.joined:
+        windows = [len(text), *([spread.counts[0, :, 0].sum()] if spread else [])]
+        assumed = assumed.hypot(_PLACEMENT * _scatter(means, errors, windows, field.context))
+    errors[0] = torch.cat([errors[0], assumed[:, None]], dim=1)
+    tables = by_position(means, field.context), *errors
+    found, heads = {}, model.architecture.heads
+    for layer, baseline, by_held_out, *by_fitted in zip(
+        field.layers, *(table.split(heads) for table in tables), strict=True
+    ):
+        noise = BaselineNoise(by_held_out, by_fitted[0] if fitted else None, sums.dimensions(layer))
+        found[layer] = Baseline(baseline, noise if groups.any() else None, explained[layer])
+    return map_tensors(found, lambda tensor: tensor.to(model.precision, copy=True))
 
 
 def with_baselines(field: MeanField, baselines: dict[int, Baseline]) -> MeanField:
@@ -165,25 +181,37 @@ def _short_windows(
 
 
 def _estimate(
-    moments: Tensor, whole: Tensor, fitted: Spread | None
-) -> tuple[Tensor, tuple[Tensor, Tensor | None]]:
-    """The baseline [H, bands], and its jackknife errors over held-out and fitted groups.
+    moments: Tensor, whole: Tensor, fitted: Spread | None, context: int
+) -> tuple[Tensor, list[Tensor]]:
+    """The baseline [H, bands], and its jackknife errors over held-out and any fitted groups.
 
     `whole` [2, H, G, bands] has the count and Σ c of the held-out windows without the short ones.
     """
     held, errors_of = moments.sum(2, keepdim=True), partial(log_jackknife_terms, dim=1)
     if fitted is None:
         # With nothing known beyond the held-out text, c corrects nothing.
-        others = everything = torch.zeros_like(whole[:, :, :1])
-        whole = torch.zeros_like(whole)
-    else:
-        others = torch.stack([fitted.counts.expand_as(fitted.sums), fitted.sums])
-        everything = others.sum(2, keepdim=True) + whole.sum(2, keepdim=True)
-    by_held_out = errors_of(_regressed(held - moments, everything - whole))
-    unmeasured = _UNMEASURED_ERROR * ((moments[0] > 0).sum(1, keepdim=True) < 2).double()
-    by_fitted = None if fitted is None else errors_of(_regressed(held, everything - others))
-    errors = torch.cat([by_held_out, unmeasured], dim=1), by_fitted
-    return _regressed(held, everything)[:, 0], errors
+        nothing = torch.zeros_like(whole[:, :, :1])
+        return _regressed(held, nothing)[:, 0], [errors_of(_regressed(held - moments, nothing))]
+    others = torch.stack([fitted.counts, fitted.sums])
+    everything = others.sum(2, keepdim=True) + whole.sum(2, keepdim=True)
+    errors = [
+        errors_of(_regressed(held - moments, everything - whole)),
+        errors_of(_regressed(held, everything - others)),
+    ]
+    variances = torch.cat(errors, dim=1).square().sum(1)
+    means, slopes = smoothed(_regressed(held, everything)[:, 0], variances, context)
+    return means, [terms @ slopes.mT for terms in errors]
+
+
+def _scatter(means: Tensor, errors: list[Tensor], windows: list[Any], context: int) -> Tensor:
+    """[H, 1], the relative deviation of one window's energy, from the errors that many leave."""
+    shares = means * position_bands(context, means.device).sum(0)
+    shares = ratio(shares, shares.sum(1, keepdim=True))[..., None]
+    variances = [
+        count * (terms @ shares).square().sum(1)
+        for terms, count in zip(errors, windows, strict=True)
+    ]
+    return torch.stack(variances).sum(0).sqrt()
 
 
 def _regressed(held: Tensor, everything: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class CorpusSums:
         if groups is not None:
             self.spread = OutputSums(model, layers, context, int(groups.max()) + 1)
             self.stretches = StretchSums(self.types, self.counts, self.attention, context)
-            self._groups = groups[first_window:].to(device)
+            self._groups, self._first_window = groups.to(device), first_window
 
     @torch.no_grad()
     def add(self, tokens: Tensor) -> None:
@@ -72,7 +72,8 @@ class CorpusSums:
         labels = self.types.labels(tokens, model.architecture.causal)
         groups = TypeGroups(labels.rows, self.counts, labels.real)
         if self.spread:
-            self.spread.begin(self._groups[int(self.windows_added) :][: len(tokens)], labels.real)
+            first = self._first_window + int(self.windows_added)
+            self.spread.begin(first, self._groups[first : first + len(tokens)], labels.real)
         for key, into in self.flat.items():
             keys = (keys_per_query(labels, key or None) * labels.real).flatten()
             self.keys_seen[key].index_add_(0, labels.rows.flatten(), keys)

@@ -39,8 +39,8 @@ def head_rows(bound: BoundField, prompts: Sequence[Prompt]) -> list[dict[str, An
 def warn_of_missing_intervals(bound: BoundField) -> None:
     if next(iter(bound.field.mean_field.layers.values())).noise is None:
         logging.getLogger("attnfield").warning(
-            "This field does not know how noisy its baselines are, so scores have no interval. "
-            "`attnfield calibrate` measures them anew, on text that was not fitted."
+            "Scores have no interval: this field is of format 1, or kept back only one window. "
+            "`attnfield calibrate` measures its baselines anew, on text that was not fitted."
         )
 
 

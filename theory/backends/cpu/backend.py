@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from attnfield.theory.backends.accumulator import Accumulator
+from attnfield.theory.backends.cpu.means import add_means
 from attnfield.theory.backends.cpu.products import RightFactor
 from attnfield.theory.backends.cpu.scatter import add_tile, copy_chains
 from attnfield.theory.backends.cpu.threads import torch_threads
 from attnfield.theory.backends.cpu.tiles import Tiles, group_size, tiles
 from attnfield.theory.backends.reference import ReferenceBackend, needs_gradient, new_outputs
 from attnfield.theory.core.patterns import Pattern, Span, widened
+from attnfield.theory.core.type_means import TypeGroups, TypeMeans
 from attnfield.theory.core.type_table import Labels
 
 
@@ -36,6 +38,10 @@ class CpuBackend(ReferenceBackend):
         with torch_threads():
             for _ in _adding(pattern, labels, into, by_key):
                 pass
+
+    def add_means(self, means: TypeMeans, vectors: Tensor, groups: TypeGroups) -> None:
+        with torch_threads():
+            add_means(means, vectors, groups)
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if needs_gradient(left, right):
