@@ -14,7 +14,7 @@ from attnfield.simulator.pretrained.attention import softmax_in
 from attnfield.simulator.pretrained.borrowing import Override, borrowed
 from attnfield.simulator.pretrained.runner import Runner
 from attnfield.simulator.pretrained.self_check import Followed, follow, own_run, probing
-from attnfield.simulator.pretrained.structure import blocks_of, context_limit
+from attnfield.simulator.pretrained.structure import block_kinds, blocks_of, context_limit
 from attnfield.simulator.pretrained.surroundings import Stop, logits_in
 from attnfield.simulator.pretrained.tracing import Trace
 from attnfield.simulator.pretrained.values_only import without_queries_and_keys
@@ -54,18 +54,23 @@ class Decoder(Runner):
             self.start_token, limit = start_token, context_limit(self.config)
             with probing(self):
                 length = min(self_check.PROBE_TOKENS, limit or self_check.PROBE_TOKENS)
-                self.own = own_run(self, self._probe_tokens(length), with_head=True)
+                self.own = own_run(self, self._probe_tokens(length))
                 seen = self._learn(limit)
                 self.architecture = self._describe(seen, limit)
                 # They call a copy: a cycle would keep packed weights until a full collection.
                 self._writes = list(starmap(copy.copy(self)._write, enumerate(seen)))
 
     def require_followed(self, context: int) -> None:
-        """Repeat the self-check on a window of `context` tokens, where more can go wrong."""
+        """Repeat the self-check on a window of `context` tokens, where more can go wrong.
+
+        A block that is built and masked like an earlier one would only repeat its result.
+        """
         length = min(context, self_check.LONGEST_CHECK)
         if length > self.own.tokens.shape[1]:
+            kinds = list(zip(block_kinds(self.model), self.windows, strict=True))
+            depth = len(kinds) if self.own_modules else 1 + max(map(kinds.index, kinds))
             with probing(self):
-                for _ in follow(self, own_run(self, self._probe_tokens(length), False), False):
+                for _ in follow(self, own_run(self, self._probe_tokens(length), depth), False):
                     pass
 
     def logits(self, residual: Tensor) -> Tensor:

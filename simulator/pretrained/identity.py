@@ -55,7 +55,7 @@ class Identity:
         decoder, jittered = self._decoder, self.outputs
         if with_noise:
             with probing(decoder):
-                jittered = _sketch(own_run(decoder, decoder.own.tokens, True, jitter=True))
+                jittered = _sketch(own_run(decoder, decoder.own.tokens, jitter=True))
         return {
             "outputs": base64.b64encode(self.outputs.astype("<f4").tobytes()).decode(),
             "noise": [float(f"{noise:.2g}") for noise in _distances(jittered, self.outputs)],

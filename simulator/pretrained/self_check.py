@@ -81,13 +81,15 @@ def probing(runner: Runner) -> Iterator[None]:
         raise AttnfieldError(f"{subject}: a probe of it raised {cause}") from error
 
 
-def own_run(runner: Runner, tokens: Tensor, with_head: bool, jitter: bool = False) -> OwnRun:
-    """The model's own code, attention included, on `tokens` [1, T].
+def own_run(
+    runner: Runner, tokens: Tensor, blocks: int | None = None, jitter: bool = False
+) -> OwnRun:
+    """The model's own code, attention included, on `tokens` [1, T]: whole, or its first `blocks`.
 
     `jitter` moves the first block's input by one rounding error, as another device might.
     """
     inputs, outputs, order, types = [], [], [], [runner.dtype]
-    around, depth = runner.surroundings, len(runner.blocks)
+    around, depth = runner.surroundings, blocks or len(runner.blocks)
 
     def watch(layer: int, residual: Tensor, call: Call) -> Any:
         types.append(call.autocast or runner.dtype)
@@ -101,7 +103,7 @@ def own_run(runner: Runner, tokens: Tensor, with_head: bool, jitter: bool = Fals
         returned = runner.run_own_block(layer, residual, call)
         around.blocks_return_tuples = not isinstance(returned, Tensor)
         outputs.append(stream_of(returned).clone())
-        if not with_head and layer == depth - 1:
+        if blocks and layer == depth - 1:
             raise Stop
         return returned
 
@@ -110,7 +112,7 @@ def own_run(runner: Runner, tokens: Tensor, with_head: bool, jitter: bool = Fals
         raise AttnfieldError("it does not run each of its blocks once, in order")
     if inputs[0].shape[:-1] != tokens.shape:
         raise AttnfieldError("its residual stream is not one vector for each token")
-    has_head = with_head and unwrapped(runner.model).get_output_embeddings() is not None
+    has_head = not blocks and unwrapped(runner.model).get_output_embeddings() is not None
     logits = logits_in(output) if has_head else None
     return OwnRun(tokens, inputs, outputs, logits, _rounding_of(types))
 

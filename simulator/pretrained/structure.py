@@ -50,6 +50,25 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return _stack(model)[1]
 
 
+def block_kinds(model: nn.Module) -> list[list[Any]]:
+    """For each block, its modules' classes and settings, and what the config lists for it."""
+    blocks, config = blocks_of(model), unwrapped(model).config.get_text_config()
+    by_layer = [
+        listed
+        for listed in vars(config).values()
+        if isinstance(listed, list | tuple) and len(listed) == len(blocks)
+    ]
+
+    def settings(module: nn.Module) -> dict[str, Any]:
+        items = vars(module).items()
+        return {k: v for k, v in items if isinstance(v, float | int | str) and k != "layer_idx"}
+
+    return [
+        [[listed[layer] for listed in by_layer], [(type(m), settings(m)) for m in block.modules()]]
+        for layer, block in enumerate(blocks)
+    ]
+
+
 def context_limit(config: PreTrainedConfig) -> int | None:
     """The longest window, if there is a limit."""
     config = config.get_text_config()

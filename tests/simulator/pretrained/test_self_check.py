@@ -71,6 +71,9 @@ def test_an_attention_that_we_misread_is_caught(window, length, monkeypatch):
     monkeypatch.setattr(attention, "_under_mask", lambda softmax, _: softmax)
     model = tiny.model("mistral", sliding_window=window)
     assert "our run of layer 0 differs" in refusal(model, length)
+    kinds = ["full_attention", "full_attention", "sliding_attention"]
+    model = tiny.model("qwen2", sliding_window=window, layer_types=kinds)
+    assert "our run of layer 2 differs" in refusal(model, length)
 
 
 def test_a_head_that_mixes_positions_is_refused_only_where_logits_are_needed():
