@@ -4,7 +4,7 @@ import numpy as np
 
 from attnfield.simulator import synthetic as sy
 from attnfield.theory.closed_forms import exact_kernel
-from attnfield.validation.check import z_multiplier
+from attnfield.validation import z_multiplier
 
 TYPES, CONTEXT = 6, 32
 language = sy.Markov.random(TYPES, seed=1)

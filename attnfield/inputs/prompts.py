@@ -13,7 +13,7 @@ from torch import Tensor
 from attnfield.corpus.conversations import Conversation, conversation_ids
 from attnfield.corpus.documents import TokenIds
 from attnfield.fields.binding import BoundField, FieldLike, bind
-from attnfield.inputs.ids import checked_row, holds_ids, id_rows
+from attnfield.inputs.ids import checked_row, holds_ids, id_rows, padded
 from attnfield.inputs.places import LAST, Locator, Place, Spelling
 from attnfield.inputs.prompt_rows import EXTRAS, Answer, Body, PromptRow, Prompts
 from attnfield.theory.core.blocks import run_blocks
@@ -217,10 +217,10 @@ def like_lengths(
 
 def stacked(prompts: Sequence[Prompt], device: torch.device) -> tuple[Tensor, Tensor]:
     """The ids [B, T], filled up with padding, and the marks [B, T] of bool."""
-    tokens = np.full((len(prompts), max(len(prompt.ids) for prompt in prompts)), PADDING)
+    tokens = padded([prompt.ids for prompt in prompts])
     marked = np.zeros(tokens.shape, bool)
     for row, prompt in enumerate(prompts):
-        tokens[row, : len(prompt.ids)], marked[row, list(prompt.marked)] = prompt.ids, True
+        marked[row, list(prompt.marked)] = True
     return torch.from_numpy(tokens).to(device), torch.from_numpy(marked).to(device)
 
 

@@ -90,6 +90,7 @@ class Markov(Language):
         self.transition = probabilities("transition", transition, ("V", "V"))
         self.types = len(self.transition)
         self.frequencies = stationary_distribution(self.transition)
+        """Of the types, [V]."""
 
     @classmethod
     def random(cls, types: int, seed: int = 0, concentration: float = 1.0) -> "Markov":

@@ -74,7 +74,9 @@ class SyntheticModel:
         dtype: str | torch.dtype = "float64",
         seed: int = 0,
     ):
-        self.types, self.heads = counted("types", types, sizes.TYPES), _by_layer(heads, layers)
+        self.types = counted("types", types, sizes.TYPES)
+        self.heads = _by_layer(heads, layers)
+        """A list of `Head`s for each layer."""
         self.norm, self.mlp = norm, finite_number("mlp", mlp)
         self.positional = finite_number("positional", positional)
         if (name := str(dtype).removeprefix("torch.")) not in _PRECISIONS:

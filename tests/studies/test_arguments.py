@@ -9,9 +9,8 @@ import attnfield as af
 
 @pytest.mark.parametrize("column", ["token", "id"])
 def test_a_lone_token_is_not_read_letter_by_letter(field, column):
-    commonest = field.to_frame().iloc[1]
-    kernel = field.kernel(0, 0, field.to_frame()[column].tolist()[1])
-    assert list(kernel.columns) == [commonest.token]
+    commonest = field.to_frame().to_dict("records")[1]
+    assert list(field.kernel(0, 0, commonest[column]).columns) == [commonest["token"]]
 
 
 def test_labels_take_the_ids_that_a_model_gives(field):
