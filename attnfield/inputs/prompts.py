@@ -238,6 +238,11 @@ def mean_losses(bound: BoundField, prompts: list[Prompt]) -> np.ndarray:
     """Each prompt's mean loss on the tokens that follow its marked positions."""
     decoder, means = bound.decoder, np.empty(len(prompts))
     for indices, tokens, marked in prompt_batches(decoder, prompts):
-        losses = decoder.losses(run_blocks(decoder, tokens)[marked], tokens.roll(-1, 1)[marked])
-        means[indices] = [part.mean().item() for part in losses.split(marked.sum(1).tolist())]
+        means[indices] = batch_losses(bound, tokens, marked, run_blocks(decoder, tokens))
     return means
+
+
+def batch_losses(bound: BoundField, tokens: Tensor, marked: Tensor, output: Tensor) -> list[float]:
+    """`mean_losses` of one batch, from the last block's `output` [B, T, w]."""
+    losses = bound.decoder.losses(output[marked], tokens.roll(-1, 1)[marked])
+    return [part.mean().item() for part in losses.split(marked.sum(1).tolist())]

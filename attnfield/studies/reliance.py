@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
+from torch import Tensor
 
 from attnfield import defaults
 from attnfield.corpus import read_pairs
 from attnfield.fields.binding import BoundField, FieldLike, ModelOptions, bind
 from attnfield.inputs import probes
-from attnfield.inputs.prompts import Prompt, mean_losses
+from attnfield.inputs.prompts import Prompt, batch_losses, mean_losses, stacked
 from attnfield.result import Result, interval_columns
 from attnfield.runtime.entry import entry_point
 from attnfield.studies.deviation.scores import score_prompts, warn_of_missing_intervals
@@ -87,10 +88,8 @@ def reliance(
         series = {"induction": [_induction(bound, x, count, seed) for x in track(dial, "Levels")]}
     else:
         name = name or (Path(task).stem if isinstance(task, str | Path) else "task")
-        series = {
-            label: _few_shot(bound, pairs, dial, count, seed, shuffled)
-            for label, shuffled in ((name, False), (f"{name}, shuffled", True))
-        }
+        right, shuffled = _few_shot(bound, pairs, dial, count, seed)
+        series = {name: right, f"{name}, shuffled": shuffled}
     rows = [
         {
             "probe": label,
@@ -119,45 +118,51 @@ class _Level(NamedTuple):
 
 
 def _induction(bound: BoundField, share: float, count: int, seed: int) -> _Level:
-    prompts = probes.induction_prompts(bound, share, count, seed)
-    bare = probes.induction_prompts(bound, share, count, seed, with_context=False)
-    losses = [
-        mean_losses(bound, [Prompt(ids, marked[:-1]) for ids, marked in some])
-        for some in (bare, prompts)
-    ]
-    return _level(bound, prompts, losses[0] - losses[1])
+    prompts, bare = (
+        probes.induction_prompts(bound, share, count, seed, with_context=given)
+        for given in (True, False)
+    )
+    predicted, bare = ([Prompt(ids, at[:-1]) for ids, at in some] for some in (prompts, bare))
+    scores, score, losses = _measure(bound, prompts, predicted)
+    return _Level(scores, score, mean_losses(bound, bare) - losses)
 
 
 def _few_shot(
-    bound: BoundField,
-    pairs: list[probes.Pair],
-    levels: Sequence[float],
-    count: int,
-    seed: int,
-    shuffled: bool,
-) -> list[_Level]:
+    bound: BoundField, pairs: list[probes.Pair], levels: Sequence[float], count: int, seed: int
+) -> list[list[_Level]]:
+    """The levels with the right labels, and then with shuffled ones."""
     queries = probes.draw_queries(pairs, count, seed)
-    bare, *asked = (
-        probes.after_preamble(
-            bound, probes.few_shot_questions(bound, pairs, queries, int(shots), seed, shuffled)
-        )
-        for shots in (0, *levels)
-    )
-    bound.field.mean_field.require_length(max(len(q.ids) for some in asked for q in some))
-    without = mean_losses(bound, [question.answered for question in bare])
-    return [
-        _level(
-            bound,
-            [question.asked for question in some],
-            without - mean_losses(bound, [question.answered for question in some]),
-        )
-        for some in track(asked, "Levels")
-    ]
+
+    def answered(shots: int, shuffled: bool) -> list[Prompt]:
+        asked = probes.few_shot_questions(bound, pairs, queries, shots, seed, shuffled)
+        return [question.answered for question in probes.after_preamble(bound, asked)]
+
+    # With no shots there is nothing to shuffle.
+    series = [[(int(n), shuffled and int(n) > 0) for n in levels] for shuffled in (False, True)]
+    prompts = {key: answered(*key) for keys in series for key in keys}
+    bound.field.mean_field.require_length(max(len(ids) for p in prompts.values() for ids, _ in p))
+    found = {
+        key: _measure(bound, [Prompt(ids, [marked[0]]) for ids, marked in some], some)
+        for key, some in track(list(prompts.items()), "Levels")
+    }
+    bare = 0, False
+    without = found[bare][2] if bare in found else mean_losses(bound, answered(*bare))
+    return [[_Level(*found[key][:2], without - found[key][2]) for key in keys] for keys in series]
 
 
-def _level(bound: BoundField, prompts: list[Prompt], saved: np.ndarray) -> _Level:
-    sums, scores = score_prompts(bound, prompts)
+def _measure(
+    bound: BoundField, scored: list[Prompt], predicted: list[Prompt]
+) -> tuple[np.ndarray, metrics.Interval, np.ndarray]:
+    """Each prompt's score, their mean and each one's loss, from one pass. The two lists differ
+    only in the positions that are marked."""
+    losses = np.empty(len(scored))
+
+    def read(indices: list[int], output: Tensor) -> None:
+        tokens, marked = stacked([predicted[index] for index in indices], bound.model.device)
+        losses[indices] = batch_losses(bound, tokens, marked, output)
+
+    sums, scores = score_prompts(bound, scored, read)
     mean = scores.mean()
     terms = (scores / (mean or 1) - (mean > 0)) / (len(scores) * (len(scores) - 1)) ** 0.5
     factor = np.exp(metrics.margin(metrics.Noise.of(terms), *sums.noise_of_mean()))
-    return _Level(scores, metrics.Interval(mean, mean / factor, mean * factor), saved)
+    return scores, metrics.Interval(mean, mean / factor, mean * factor), losses

@@ -1,10 +1,12 @@
 """From prompts to each head's score, its interval and its terms' shares."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from attnfield.fields.binding import BoundField
 from attnfield.inputs.prompts import Prompt, prompt_batches
@@ -14,13 +16,21 @@ from attnfield.theory.analysis.scores import ScoreSums
 from attnfield.theory.analysis.unseen_values import UnseenValues
 
 
-def score_prompts(bound: BoundField, prompts: Sequence[Prompt]) -> tuple[ScoreSums, np.ndarray]:
-    """The sums over all prompts, and each prompt's mean score over heads."""
+def score_prompts(
+    bound: BoundField,
+    prompts: Sequence[Prompt],
+    read: Callable[[list[int], Tensor], None] | None = None,
+) -> tuple[ScoreSums, np.ndarray]:
+    """The sums over all prompts, and each prompt's mean score over heads.
+
+    `read` is given each batch's indices among `prompts`, and the last block's output.
+    """
     model, field = bound.model, bound.mean_field
     metrics, unseen = output_metrics(model, field), UnseenValues(model, field)
     sums, means = ScoreSums(field, len(prompts)), np.empty(len(prompts))
     for indices, tokens, marked in prompt_batches(model, prompts, "Measuring deviation"):
-        found = batch_energies(Expectation(model, field, tokens, unseen), metrics)
+        expectation = Expectation(model, field, tokens, unseen)
+        found = batch_energies(expectation, metrics, partial(read, indices) if read else None)
         means[indices] = sums.add(indices, tokens, marked, found).mean((0, 1)).cpu()
     return sums, means
 
