@@ -51,6 +51,11 @@ class Corpus:
         text_field: The field of a record to read, or a path to it such as `doc.text`. By default
             `text`, `messages`, `conversations` or `input_ids`.
         encoding: Of text files.
+
+    Examples:
+        >>> corpus = af.Corpus([{"body": speech} for speech in held_out], text_field="body")
+        >>> af.calibrate(field, corpus, max_tokens=2000).meta["calibration"]["text_field"]
+        'body'
     """
 
     def __init__(
@@ -97,6 +102,11 @@ class Corpus:
 
     @classmethod
     def of(cls, source: "Corpus | Location | Iterable[Any] | None") -> "Corpus":
+        """`source` as a corpus, unless it is one.
+
+        Args:
+            source: A `Corpus`, or whatever one is made from.
+        """
         return source if isinstance(source, Corpus) else cls(source)
 
     @property

@@ -27,11 +27,17 @@ class ModelOptions(TypedDict, total=False):
     """Keywords of every call that uses a field. By default the field's own model is used."""
 
     model: Any
+    """A Hub name, a folder or a loaded model."""
     tokenizer: Any
+    """That of a loaded `model`, or one in place of a named model's own."""
     revision: str | None
+    """A branch, tag or commit on the Hub."""
     device: Device
+    """Where a named model runs. By default CUDA, if it is present."""
     dtype: DType
+    """Of a named model's weights. By default the field's."""
     allow_other_weights: bool
+    """Accept a model that the field was not fitted on. The result's `meta` then says so."""
 
 
 @dataclass

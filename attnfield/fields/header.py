@@ -63,6 +63,11 @@ def info(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Args:
         path: The field's file, or `hf://OWNER/REPO/FILE` for one on the Hub.
+
+    Examples:
+        >>> field.save("pythia.field")
+        >>> af.info("pythia.field")["context"]
+        128
     """
     return read_header(local_file(path)).meta
 

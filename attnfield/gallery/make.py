@@ -69,6 +69,12 @@ def make_figures(
         device: where the models run. By default CUDA, if it is present.
         dtype: of the models' weights.
         seed: fixes the splits and the probes.
+
+    Examples:
+        >>> model = "EleutherAI/pythia-14m"
+        >>> (files,) = af.make_figures("out", only=["kernel"], models=[model], max_tokens=4000)
+        >>> files["png"]
+        'out/kernel.png'
     """
     names = [only] if isinstance(only, str) else list(dict.fromkeys(only or FIGURES))
     if unknown := [name for name in names if name not in FIGURES]:

@@ -29,7 +29,14 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def show_progress() -> Iterator[None]:
-    """Bars in a terminal or a notebook; elsewhere, a line every few seconds."""
+    """Bars in a terminal or a notebook; elsewhere, a line every few seconds.
+
+    Examples:
+        >>> with af.show_progress():  # on stderr
+        ...     result = af.deviation(field, probe="induction", count=4)
+        >>> result.meta["prompts"]
+        4
+    """
     console = Console(stderr=True)
     due = 0.0
     bars = Progress(console=console, transient=True, redirect_stdout=False)
