@@ -8,8 +8,9 @@ from attnfield.fields.decoding import Codec, coded_parts, decoding, mean_field_o
 from attnfield.fields.low_rank import Masses, Weights
 from attnfield.fields.tree import Readers
 from attnfield.theory.core.progress import track
+from attnfield.theory.core.trees import map_tensors
 from attnfield.theory.core.type_table import TypeTable
-from attnfield.theory.field.mean_field import MeanField, map_tensors
+from attnfield.theory.field.mean_field import MeanField
 
 LEAST_NUMBERS = 2**14
 """A smaller tensor is kept as it is."""

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from attnfield.theory.core.progress import listener
+from attnfield.theory.core.variables import setting
 
 _LOG = logging.getLogger("attnfield")
 _SECONDS_BETWEEN_LINES = 10
@@ -62,7 +63,7 @@ def show_progress() -> Iterator[None]:
     with ExitStack() as undo:
         if interactive:
             undo.enter_context(bars)
-        undo.callback(listener.reset, listener.set(with_bars if interactive else with_lines))
+        undo.enter_context(setting(listener, with_bars if interactive else with_lines))
         undo.callback(_LOG.setLevel, _LOG.level)
         _LOG.setLevel(logging.INFO)
         _LOG.addHandler(notes := _Notes(console))
@@ -73,10 +74,10 @@ def show_progress() -> Iterator[None]:
 @contextmanager
 def quiet_stages() -> Iterator[None]:
     """Hide the stages of work that is itself one step of a longer loop. Warnings still show."""
-    token, level = listener.set(None), _LOG.level
+    level = _LOG.level
     _LOG.setLevel(max(level, logging.WARNING))
     try:
-        yield
+        with setting(listener, None):
+            yield
     finally:
         _LOG.setLevel(level)
-        listener.reset(token)

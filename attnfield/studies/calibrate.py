@@ -18,9 +18,9 @@ from attnfield.runtime.entry import entry_point
 from attnfield.studies.fit import by_document
 from attnfield.theory.core.documents import DocumentWindows
 from attnfield.theory.core.errors import AttnfieldError
+from attnfield.theory.core.trees import map_tensors
 from attnfield.theory.core.type_table import count_tokens
 from attnfield.theory.core.windows import WindowRange
-from attnfield.theory.field.mean_field import map_tensors
 from attnfield.theory.fitting.baseline import measure_baselines, with_baselines
 
 _LEAST_WINDOWS = 2
@@ -41,7 +41,7 @@ def calibrate(
 ) -> Field:
     """A copy of `field` whose scores are relative to `corpus`, where they then average 1.
 
-    Only the baselines and their noise change. It costs little more than a forward pass.
+    Only the baselines and their noise change.
 
     Args:
         field: a `Field`, or the path of one. It is left as it is.

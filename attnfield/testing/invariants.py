@@ -20,8 +20,9 @@ from attnfield.theory.backends.reference import ReferenceBackend
 from attnfield.theory.core.blocks import attentions
 from attnfield.theory.core.model import Model
 from attnfield.theory.core.patterns import Pattern, for_heads, head_matrix, visible
+from attnfield.theory.core.trees import map_tensors
 from attnfield.theory.field.context_kernel import Expected
-from attnfield.theory.field.mean_field import MeanField, map_tensors
+from attnfield.theory.field.mean_field import MeanField
 from attnfield.theory.fitting.estimator import count_types, estimate
 from attnfield.theory.fitting.settings import Settings
 

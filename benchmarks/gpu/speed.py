@@ -9,6 +9,7 @@ import torch
 import attnfield as af
 from attnfield.models.source import open_model
 from attnfield.theory.core.progress import listener
+from attnfield.theory.core.variables import setting
 from benchmarks import floors, peers
 from benchmarks.gpu.shapes import random_model, zipf_windows
 from benchmarks.timing import device_seconds, wait_for_device
@@ -28,11 +29,9 @@ def stage_seconds(work):
         wait_for_device()
         seconds[label] += time.perf_counter() - began
 
-    token, began = listener.set(timed), time.perf_counter()
-    try:
+    began = time.perf_counter()
+    with setting(listener, timed):
         result = work()
-    finally:
-        listener.reset(token)
     wait_for_device()
     return result, {**seconds, "The rest": time.perf_counter() - began - seconds.total()}
 

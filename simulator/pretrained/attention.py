@@ -1,7 +1,6 @@
 """The one attention function, which transformers calls in place of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -15,6 +14,7 @@ from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Attend, Attention
 from attnfield.theory.core.patterns import Extent, Pattern, Span, for_heads, visible, widened
 from attnfield.theory.core.softmax import Softmax
+from attnfield.theory.core.variables import setting
 
 IMPLEMENTATION = "attnfield"
 BIDIRECTIONAL = "attends in both directions, and the method describes only causal decoders"
@@ -32,17 +32,12 @@ class Route(NamedTuple):
 _route: ContextVar[Route] = ContextVar("route")
 
 
-@contextmanager
-def routed(route: Route) -> Iterator[None]:
+def routed(route: Route) -> AbstractContextManager[None]:
     """Inside, on this thread, a module whose config names `IMPLEMENTATION` follows `route`.
 
     It cannot travel as a keyword, which some blocks and most patches do not pass on.
     """
-    token = _route.set(route)
-    try:
-        yield
-    finally:
-        _route.reset(token)
+    return setting(_route, route)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from attnfield.theory.core.variables import setting
+
 Override = tuple[MutableMapping[Any, Any], Any, Any]
 """A dict, such as `vars(module)`, a key, and the value that it is to have."""
 
@@ -57,8 +59,7 @@ def is_borrowed() -> bool:
 def borrowed(overrides: Iterable[Override] = ()) -> Iterator[None]:
     """Inside, `overrides` hold, compiled code runs as written, and our other threads wait."""
     undo = []
-    with _lock, eager:
-        token = _borrowed.set(True)
+    with _lock, eager, setting(_borrowed, True):
         try:
             for mapping, key, value in overrides:
                 undo.append((mapping, key, mapping.get(key, _ABSENT)))
@@ -70,7 +71,6 @@ def borrowed(overrides: Iterable[Override] = ()) -> Iterator[None]:
                     mapping.pop(key, None)
                 else:
                     mapping[key] = value
-            _borrowed.reset(token)
 
 
 def frozen(

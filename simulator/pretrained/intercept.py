@@ -24,6 +24,7 @@ from attnfield.simulator.pretrained.structure import blocks_of, decoder_of, home
 from attnfield.theory.analysis.substitution import Substituted
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.placement import beside, moved
+from attnfield.theory.core.variables import setting
 
 Plan = Callable[[CallLayout], Substituted | None]
 """From a call's windows to the edits that it needs, if any."""
@@ -82,7 +83,7 @@ class Interception:
         @wraps(original)
         def generate(*args: Any, **kwargs: Any) -> Any:
             ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-            with _setting(self._prompt_slots, 1 if ids is None else ids.shape[1]):
+            with setting(self._prompt_slots, 1 if ids is None else ids.shape[1]):
                 return original(*args, **kwargs)
 
         return generate
@@ -103,7 +104,7 @@ class Interception:
                 substituted = self.plan(layout)
             wants_weights = kwargs.get("output_attentions") or self.model.config.output_attentions
             call = _Call(layout, substituted, bool(wants_weights))
-            with _setting(self._call, call), self._checkpointing(call):
+            with setting(self._call, call), self._checkpointing(call):
                 output = original(**kwargs)
             if missed := call.layers - call.reached:
                 raise AttnfieldError(
@@ -123,7 +124,7 @@ class Interception:
         """A checkpointed block runs again in the backward pass, perhaps after `installed()`."""
 
         def replay(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with _lookup.through(self), _setting(self._call, call):
+            with _lookup.through(self), setting(self._call, call):
                 return block(*args, **kwargs)
 
         def checkpoint(original: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
@@ -253,12 +254,3 @@ def _replacing(owner: object, name: str, value: Any) -> Iterator[None]:
     finally:
         attributes.pop(name, None)
         attributes.update(before)
-
-
-@contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

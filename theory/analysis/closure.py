@@ -21,9 +21,11 @@ from attnfield.theory.analysis.rollout import as_head_outputs, rollout_depth, ty
 from attnfield.theory.core.blocks import attention_of
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Attention, Model, batch_tokens
+from attnfield.theory.core.placement import moved
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.ratio import ratio
-from attnfield.theory.field.mean_field import MeanField, map_tensors
+from attnfield.theory.core.trees import map_tensors
+from attnfield.theory.field.mean_field import MeanField
 
 TOKENS = 20_000
 NO_CHAIN = (
@@ -94,7 +96,7 @@ class _Population:
             for batch in self.batches
         ]
         means, outputs = self._by_type(values), []
-        kernel = map_tensors(fitted.context, lambda table: table.to(means.device))
+        kernel = moved(fitted.context, means.device)
 
         def from_means(batch: DrawnBatch, kinds: Tensor) -> Tensor:
             """Â v̄, with Â v kept on the way."""

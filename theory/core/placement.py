@@ -1,33 +1,18 @@
 """A layer's large tables stay on its device. What is done with one travels there, and back."""
 
-import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfield.theory.core.type_means import TypeGroups
-
-Tree = TypeVar("Tree")
+from attnfield.theory.core.trees import Tree, map_tensors
 
 
 def moved(tree: Tree, device: torch.device) -> Tree:
-    """`tree` with its tensors on `device`: a tensor, tuple, dataclass or `TypeGroups`."""
-    node: Any = tree
-    if isinstance(node, Tensor):
-        node = node.to(device)
-    elif isinstance(node, tuple):
-        parts = [moved(part, device) for part in node]
-        node = type(node)(*parts) if hasattr(node, "_fields") else tuple(parts)
-    elif is_dataclass(node) and not isinstance(node, type):
-        node = replace(node, **{f.name: moved(getattr(node, f.name), device) for f in fields(node)})
-    elif isinstance(node, TypeGroups):
-        node = copy.copy(node)
-        vars(node).update({name: moved(part, device) for name, part in vars(node).items()})
-    return node
+    """`tree` with its tensors on `device`."""
+    return map_tensors(tree, lambda tensor: tensor.to(device))
 
 
 def _current(device: torch.device) -> AbstractContextManager[object]:

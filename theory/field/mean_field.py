@@ -1,8 +1,6 @@
 """Everything that a fit measures."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,13 +8,12 @@ from torch import Tensor
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Architecture
 from attnfield.theory.core.placement import beside, rows_of
+from attnfield.theory.core.trees import map_tensors
 from attnfield.theory.core.type_table import Labels, TypeTable
 from attnfield.theory.field.class_chain import ClassChain
 from attnfield.theory.field.context_kernel import ContextKernel
 from attnfield.theory.field.corpus_kernel import CorpusKernel
 from attnfield.theory.field.kernel_noise import KernelNoise
-
-Tree = TypeVar("Tree")
 
 
 @dataclass(frozen=True)
@@ -150,23 +147,3 @@ class MeanField:
         return map_tensors(
             self, lambda t: t.to(device, precision if t.is_floating_point() else t.dtype)
         )
-
-
-def with_parts(node: Tree, **parts: Any) -> Tree:
-    """As `dataclasses.replace`, but the other parts of a loaded field stay unread."""
-    changed = object.__new__(type(node))
-    vars(changed).update(vars(node), **parts)
-    return changed
-
-
-def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
-    """Apply `change` to every tensor in nested dataclasses and dicts."""
-    node: Any = tree
-    if isinstance(node, Tensor):
-        node = change(node)
-    elif isinstance(node, dict):
-        node = {key: map_tensors(child, change) for key, child in node.items()}
-    elif is_dataclass(node) and not isinstance(node, type):
-        parts = {part.name: map_tensors(getattr(node, part.name), change) for part in fields(node)}
-        node = replace(node, **parts)
-    return node

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from attnfield.theory.core.model import Model
-from attnfield.theory.field.mean_field import LayerField, MeanField, map_tensors
+from attnfield.theory.core.trees import map_tensors
+from attnfield.theory.field.mean_field import LayerField, MeanField
 
 _LARGE = {"corpus", "context", "values", "class_outputs"}
 

@@ -25,8 +25,9 @@ from attnfield.theory.core.blocks import attentions
 from attnfield.theory.core.documents import DocumentWindows, document_groups
 from attnfield.theory.core.model import Attention, Model, batch_tokens
 from attnfield.theory.core.ratio import ratio
+from attnfield.theory.core.trees import map_tensors, with_parts
 from attnfield.theory.core.windows import Windows, batches
-from attnfield.theory.field.mean_field import BaselineNoise, MeanField, map_tensors, with_parts
+from attnfield.theory.field.mean_field import BaselineNoise, MeanField
 from attnfield.theory.fitting.band_smoothing import smoothed
 from attnfield.theory.fitting.output_spread import OutputSums, Spread
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from attnfield.theory.core.blocks import block_outputs
 from attnfield.theory.core.model import Attention, Model
+from attnfield.theory.core.placement import moved
 from attnfield.theory.core.type_means import TypeGroups, TypeMeans
 from attnfield.theory.core.type_table import Labels, TypeTable
-from attnfield.theory.field.mean_field import map_tensors
 from attnfield.theory.fitting.controls import flat_heads, keys_per_query
 from attnfield.theory.fitting.output_spread import OutputSums
 from attnfield.theory.fitting.shard import Shard
@@ -34,7 +34,7 @@ class CorpusSums:
         from `first_window` on."""
         shape, device = model.architecture, model.device
         self.model, self.context = model, context
-        self.types = map_tensors(types, lambda tensor: tensor.to(device))
+        self.types = moved(types, device)
         means = partial(TypeMeans, precision=model.precision, device=device)
         sums = partial(
             model.backend.accumulator,

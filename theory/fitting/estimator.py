@@ -13,11 +13,13 @@ from attnfield.theory.core.blocks import run_blocks
 from attnfield.theory.core.documents import DocumentWindows, document_groups
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Attention, Model, batch_tokens
+from attnfield.theory.core.placement import moved
 from attnfield.theory.core.progress import track
+from attnfield.theory.core.trees import map_tensors
 from attnfield.theory.core.type_table import Labels, TypeTable, count_tokens
 from attnfield.theory.core.windows import Windows, batches
 from attnfield.theory.field.corpus_kernel import CorpusKernel
-from attnfield.theory.field.mean_field import MeanField, map_tensors
+from attnfield.theory.field.mean_field import MeanField
 from attnfield.theory.fitting.baseline import GROUPS, measure_baselines, with_baselines
 from attnfield.theory.fitting.chain_fit import fit_chain
 from attnfield.theory.fitting.classes import assign_classes, default_class_count
@@ -149,7 +151,7 @@ def _fit_kernels(
     }
     controls = {key: control_kernels(flat[key], sums.keys_seen[key], types) for key in flat}
     chain = fit_chain(map_tensors(types, Tensor.cpu), windows, model.precision)
-    chain = map_tensors(chain, lambda table: table.to(model.device))
+    chain = moved(chain, model.device)
     prior, inputs = centroids.new_full((), VALUE_PRIOR), sums.inputs.result()
     field = MeanField(shape, types, inputs, centroids, layers, controls, chain, prior)
     if kept_back is None:

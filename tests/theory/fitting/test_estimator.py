@@ -17,11 +17,11 @@ from attnfield.theory.analysis.error_budget import budget_terms
 from attnfield.theory.backends import choose_backend
 from attnfield.theory.core import type_table
 from attnfield.theory.core.patterns import head_matrix
+from attnfield.theory.core.trees import map_tensors
 from attnfield.theory.core.type_means import WIDE_ROWS, TypeGroups, TypeMeans
 from attnfield.theory.core.type_table import Labels
 from attnfield.theory.core.windows import PADDING
 from attnfield.theory.field.context_kernel import Expected
-from attnfield.theory.field.mean_field import map_tensors
 from attnfield.theory.fitting.classes import assign_classes, default_class_count
 
 CPU = torch.device("cpu")
