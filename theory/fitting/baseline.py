@@ -42,7 +42,7 @@ _UNMEASURED_ERROR = 0.5
 """Of the log of a baseline, in a band that under two groups reach."""
 _PLACEMENT = 0.15
 """Prompts begin where a document does, and windows of running text anywhere. That moves a head's
-energy by about this share of its scatter between windows."""
+energy by about this share of its scatter between windows, or of itself if that is less."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ def measure_baselines(
     assumed = _UNMEASURED_ERROR * ((moments[0] > 0).sum(1) < 2).double()
     if text.joined:
         windows = [len(text), *([spread.counts[0, :, 0].sum()] if spread else [])]
-        assumed = assumed.hypot(_PLACEMENT * _scatter(means, errors, windows, field.context))
+        scatter = _scatter(means, errors, windows, field.context)
+        assumed = assumed.hypot(_PLACEMENT * scatter.clamp_max(1))
     errors[0] = torch.cat([errors[0], assumed[:, None]], dim=1)
     tables = by_position(means, field.context), *errors
     found, heads = {}, model.architecture.heads

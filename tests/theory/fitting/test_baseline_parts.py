@@ -64,3 +64,14 @@ def test_only_windows_cut_from_running_text_allow_for_the_cut():
     assert not whole[-1].any()
     # More text shrinks the jackknife's error, and not this one: 0.15·√400 = 3 times as large.
     assert (cut[-1] == cut[-1, 0]).all() and cut[-1, 0] > 2 * cut[:-1, 4:].mean(1).norm()
+
+
+def test_one_burst_does_not_inflate_the_allowance():
+    """The head is active in one window of 400, so windows scatter by √400 times their mean."""
+    head = sim.Head(sim.InductionMatch(strength=30, triggers=[0]), sim.StartSink(strength=15))
+    model, text = sim.SyntheticModel(8, head, width=8), sim.Zipf(8).sample(600, 32)
+    text[1:][text[1:] == 0] = 1
+    field = estimate(model, text[400:], None, Settings(rounds=1))
+    rows = DocumentWindows(text[:400], np.arange(400), joined=True)
+    errors = measure_baselines(model, field, rows)[0].noise.held_out_errors[0]
+    assert errors[:-1, -1].norm() > 0.5 and errors[-1].max() <= 0.15
