@@ -13,7 +13,7 @@ from attnfield.models.source import open_model
 from benchmarks import floors, peers
 from benchmarks.timing import alternate
 
-FLOOR_TOKENS, PEER_TOKENS = 8192, 3072
+FLOOR_TOKENS, PEER_TOKENS = 20_480, 3072
 
 
 def measure(name, corpus, context, tokens, repeats):

@@ -70,7 +70,8 @@ def test_one_burst_does_not_inflate_the_allowance():
     """The head is active in one window of 400, so windows scatter by √400 times their mean."""
     head = sim.Head(sim.InductionMatch(strength=30, triggers=[0]), sim.StartSink(strength=15))
     model, text = sim.SyntheticModel(8, head, width=8), sim.Zipf(8).sample(600, 32)
-    text[1:][text[1:] == 0] = 1
+    text[text == 0] = 1
+    text[0, 1::2] = 0
     field = estimate(model, text[400:], None, Settings(rounds=1))
     rows = DocumentWindows(text[:400], np.arange(400), joined=True)
     errors = measure_baselines(model, field, rows)[0].noise.held_out_errors[0]
