@@ -67,6 +67,29 @@ def pieces(pattern: Pattern) -> Iterator[tuple[Span, Tensor]]:
         yield span, pattern.weights(span)
 
 
+def chosen_rows(pattern: Pattern, heads: list[int], windows: Tensor, queries: Tensor) -> Tensor:
+    """The rows at `windows` [N] and `queries` [N], as [heads, N, T], on the CPU in float64."""
+    extent, wanted = pattern.extent, torch.tensor(heads)
+    rows = torch.zeros(len(heads), len(windows), extent.length, dtype=torch.float64)
+    for piece in extent.spans(extent.heads, _PIECE_ROWS, _PIECE_WEIGHTS):
+        inside = _within(windows, piece.windows) & _within(queries, piece.queries)
+        if inside.any():
+            indices = wanted, windows[inside], queries[inside]
+            span = Span(*map(_range_of, indices), piece.keys)
+            head, window, query = (index - index.min() for index in indices)
+            weights = pattern.weights(span)[head[:, None], window, query]
+            rows[:, inside, : span.keys] = weights.to(rows)
+    return rows
+
+
+def _within(indices: Tensor, part: slice) -> Tensor:
+    return (indices >= part.start) & (indices < part.stop)
+
+
+def _range_of(indices: Tensor) -> slice:
+    return slice(int(indices.min()), int(indices.max()) + 1)
+
+
 def head_matrix(pattern: Pattern, head: int) -> Tensor:
     """One head's whole attention, [B, T, T], on the CPU in float64."""
     _, windows, length, _ = pattern.extent

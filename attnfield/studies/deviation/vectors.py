@@ -29,7 +29,7 @@ from attnfield.theory.analysis.scores import ScoreSums, shares
 from attnfield.theory.analysis.unseen_values import UnseenValues
 from attnfield.theory.core.blocks import attentions
 from attnfield.theory.core.errors import AttnfieldError
-from attnfield.theory.core.patterns import Pattern, pieces
+from attnfield.theory.core.patterns import chosen_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -208,22 +208,12 @@ class _Tables:
             by_layer.append(torch.stack(energies(terms, self.metrics[layer], model.backend)))
             found = torch.stack([term[:, windows, queries][heads] for term in terms[:3]])
             self.terms[:, rows, sites] = found.cpu()
-            for table, pattern in zip(
-                self.weights, (attention.pattern, expectation.pattern(layer)), strict=True
-            ):
-                table[rows, sites, :length] = _rows(pattern, heads, windows, queries).to(table)
+            patterns = attention.pattern, expectation.pattern(layer)
+            for table, pattern in zip(self.weights, patterns, strict=True):
+                weights = chosen_rows(pattern, heads, windows, queries)
+                table[rows, sites, :length] = weights.to(table)
         found = torch.stack(by_layer, 1)
         scores = self._scores.add(indices, tokens, marked, Energies(*found))
         sums = torch.cat([scores[None], (found * marked).sum(-1)]).cpu()
         parts = [sums[:, row, heads] for row, heads in enumerate(self.chosen.values())]
         self.by_prompt[..., indices] = torch.cat(parts, 1)
-
-
-def _rows(pattern: Pattern, heads: list[int], windows: Tensor, queries: Tensor) -> Tensor:
-    """Some rows of a pattern's weights, [heads, N, T]."""
-    rows = torch.zeros(len(heads), len(windows), pattern.extent.length, dtype=torch.float64)
-    for span, weights in pieces(pattern):
-        window, query = windows - span.windows.start, queries - span.queries.start
-        inside = (window >= 0) & (window < span.shape[1]) & (query >= 0) & (query < span.shape[2])
-        rows[:, inside, : span.keys] = weights[:, window[inside], query[inside]][heads].to(rows)
-    return rows
