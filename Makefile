@@ -36,7 +36,7 @@ wheel-check: install
 # TransformerLens needs an older transformers, so it gets an environment of its own.
 .venv-lens/installed:
 	$(PYTHON) -m venv .venv-lens
-	.venv-lens/bin/pip install --quiet torch==2.13.0 transformer_lens==4.5.0
+	.venv-lens/bin/pip install --quiet torch==2.16.0 transformer_lens==4.5.0
 	touch $@
 
 # ONLY is a row of the suite or a pattern, as in make bench ONLY=attribute.

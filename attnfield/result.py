@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
 
 
 @dataclass(repr=False)
@@ -19,14 +18,12 @@ class Result(ABC):
     rows: list[dict[str, Any]]
     """The table, with a dict for each row."""
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """The rows as a pandas data frame."""
-        import pandas as pd
-
         return pd.DataFrame(self.rows)
 
     @abstractmethod
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the result, and return the axes.
 
         Args:

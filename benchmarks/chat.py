@@ -55,7 +55,7 @@ def conversation(document: str, random: np.random.Generator) -> list[dict[str, s
 
 def conversations(corpus: str, seed: int) -> list[list[dict[str, str]]]:
     random = np.random.default_rng(seed)
-    texts = [text for source in af.Corpus(corpus).sources for text in source.documents()]
+    texts = [*source.documents() for source in af.Corpus(corpus).sources]
     made = (conversation(texts[index], random) for index in random.permutation(len(texts)))
     return list(filter(None, made))[: FITTED + HELD_OUT]
 

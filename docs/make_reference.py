@@ -69,7 +69,7 @@ class Reference:
         pages, index = {}, []
         for title, names in PAGES.items():
             file, before = f"{title.lower().replace(' ', '-')}.md", len(self.links)
-            entries = [text for name in names.split() for text in self._entry(name, file)]
+            entries = [*self._entry(name, file) for name in names.split()]
             has_examples = any(text.startswith("```pycon") for text in entries)
             pages[file] = [f"# {title}", *[_SETUP] * has_examples, *entries]
             index.append(f"- [{title}]({file}): {', '.join(list(self.links)[before:])}")

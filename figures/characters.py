@@ -40,4 +40,4 @@ def whole_characters(tokens: Sequence[bytes]) -> list[Spelling]:
             if first < last:
                 part = f"part {token - first + 1} of {last - first + 1}"
                 parts[token] += f", then {part}" if parts[token] else part
-    return list(map(Spelling, texts, names, parts))
+    return list(map(Spelling, texts, names, parts, strict=True))

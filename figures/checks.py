@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+lazy from matplotlib import pyplot
 
 from attnfield.figures import style
 from attnfield.figures.labels import plain_label, token_font
@@ -21,8 +22,6 @@ def plot_checks(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     """
     style.require_columns(frame, "check", "predicted", "measured", "tolerance", "passed")
     if ax is None:
-        from matplotlib import pyplot
-
         size = 7.5, 1 + _INCHES_PER_CHECK * len(frame)
         _, ax = pyplot.subplots(figsize=size, layout="constrained")
     style.styled_axes(ax, "|measured − predicted| / tolerance", "")

@@ -138,7 +138,7 @@ def plot_reliance(frame: pd.DataFrame, ax: Axes | None = None) -> Axes:
     ax.set_xlabel(f"{ax.get_xlabel()}\nPoints are labelled by shots or by share repeated")
     points = frame[["reliance", "score"]]
     # A label at the end of an interval would read as a negative number.
-    strokes = [segment for lines in ax.findobj(LineCollection) for segment in lines.get_segments()]
+    strokes = [*lines.get_segments() for lines in ax.findobj(LineCollection)]
     strokes += [
         np.array(pair) for line in ax.lines[:-1] for pair in pairwise(np.asarray(line.get_xydata()))
     ]

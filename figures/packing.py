@@ -5,7 +5,7 @@ import base64
 import numpy as np
 from numpy.typing import NDArray
 
-Packed = dict[str, object]
+type Packed = dict[str, object]
 
 
 def pack(codes: NDArray[np.number], bits: int) -> Packed:

@@ -18,7 +18,7 @@ from attnfield.figures.simulation import plot_agreement, plot_curve
 from attnfield.figures.tables import write_csv
 from attnfield.figures.training import plot_training
 
-Tables = dict[str, pd.DataFrame]
+type Tables = dict[str, pd.DataFrame]
 
 
 class Panel(NamedTuple):
@@ -27,7 +27,7 @@ class Panel(NamedTuple):
     plot: Callable[..., Any]
 
 
-Sheet = list[list[Panel]]
+type Sheet = list[list[Panel]]
 
 
 def theory(tables: Tables) -> Sheet:
@@ -147,7 +147,7 @@ def training(tables: Tables) -> Sheet:
 def save_sheet(sheet: Sheet, stem: Path) -> None:
     """Write `stem`.pdf and .png, and the numbers of all its panels as `stem`.csv."""
     figure, axes = panels(len(sheet), len(sheet[0]))
-    flat = [panel for row in sheet for panel in row]
+    flat = [*row for row in sheet]
     for ax, panel in zip(axes.flat, flat, strict=True):
         panel.plot(panel.table, ax).set_title(panel.title, parse_math=False, fontsize=10)
     save_figure(figure, stem)

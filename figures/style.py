@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike, NDArray
+lazy from matplotlib import pyplot
 
 from attnfield.figures.labels import plain_label, token_font
 from attnfield.theory.core.errors import AttnfieldError
@@ -93,8 +94,6 @@ def in_order(frame: pd.DataFrame, column: str) -> list[tuple[str, pd.DataFrame]]
 def styled_axes(ax: Axes | None, xlabel: str, ylabel: str, *, grid: bool = True) -> Axes:
     """Style and label `ax`. Without one, make it through pyplot, so that a notebook shows it."""
     if ax is None:
-        from matplotlib import pyplot
-
         _, ax = pyplot.subplots(figsize=PANEL_SIZE, layout="constrained")
     ax.set_xlabel(xlabel, fontsize=LABEL_SIZE, color=INK)
     ax.set_ylabel(ylabel, fontsize=LABEL_SIZE, color=INK)

@@ -22,7 +22,7 @@ def one_line(error: Exception, app: typer.Typer, arguments: Sequence[str]) -> st
         error = NoRoom("out of memory", *_LESS_MEMORY)
     if isinstance(error, NoRoom):
         command = typer.main.get_group(app).commands[arguments[0]]
-        error = error.given([name for parameter in command.params for name in parameter.opts])
+        error = error.given([*parameter.opts for parameter in command.params])
     if not isinstance(error, AttnfieldError | OSError):
         return None
     return f"error: {' '.join(str(error).splitlines())}"

@@ -1,7 +1,7 @@
 """Commands that change what a model computes."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -19,9 +19,8 @@ from attnfield.cli.output import (
 from attnfield.cli.prompts import PROMPTS_HELP, MetricName, Places, PromptsFile, places
 from attnfield.runtime.atomic import require_writable, write_text
 from attnfield.theory.core import limits
-
-if TYPE_CHECKING:
-    from attnfield.studies.attribution.study import Attribution
+lazy from attnfield.inputs.prompt_rows import describes_prompts
+lazy from attnfield.studies.attribution.study import Attribution
 
 
 def attribute(
@@ -85,7 +84,7 @@ def attribute(
         show(result, json, rows=_worth_showing(result, rows, max(top, exact)))
 
 
-def _worth_showing(result: "Attribution", rows: list[dict[str, Any]], count: int) -> list[Any]:
+def _worth_showing(result: Attribution, rows: list[dict[str, Any]], count: int) -> list[Any]:
     """The top heads' rows. Of a split of their effects, as many of the largest parts."""
     best = result.top(count)
     if rows is result.rows:
@@ -134,8 +133,6 @@ def substitute(
     if bool(corpus) == bool(prompts):
         raise BadParameter("give either a corpus or --prompts")
     if corpus and len(corpus) == 1 and not (text_field or context or max_tokens):
-        from attnfield.inputs.prompt_rows import describes_prompts
-
         prompts = Path(corpus[0]) if describes_prompts(corpus[0], encoding) else None
     if metric and not prompts:
         raise BadParameter("it needs --prompts", param_hint="--metric")

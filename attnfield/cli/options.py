@@ -2,15 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from attnfield import defaults
 from attnfield.theory.core import limits
-
-if TYPE_CHECKING:
-    from attnfield.corpus import Corpus
+lazy from attnfield.corpus import Corpus, read_pairs
+lazy from attnfield.fields.header import info
 
 CORPUS_HELP = "Files, folders or hf://NAME data sets."
 Corpora = Annotated[list[str], Argument(metavar="CORPUS...", help=CORPUS_HELP)]
@@ -79,16 +78,12 @@ PerText = Annotated[
 OutFolder = Annotated[Path, Option("--out", help="The folder to write in.")]
 
 
-def open_corpus(paths: list[str] | None, text_field: str | None, encoding: str) -> "Corpus":
+def open_corpus(paths: list[str] | None, text_field: str | None, encoding: str) -> Corpus:
     """Done before torch is imported, so that a wrong path or field is reported at once."""
-    from attnfield.corpus import Corpus
-
     return Corpus.from_paths(paths or [], text_field=text_field, encoding=encoding).checked()
 
 
 def read_task(path: Path | None, encoding: str) -> list[tuple[str, str]] | None:
-    from attnfield.corpus import read_pairs
-
     return None if path is None else read_pairs(path, encoding=encoding)
 
 
@@ -101,8 +96,6 @@ def model_options(
     other: bool,
 ) -> dict[str, Any]:
     """The keywords that pair `field` with a model. The file is checked before slow imports."""
-    from attnfield.fields.header import info
-
     info(field)
     return {
         "model": model,
@@ -128,7 +121,7 @@ def integers(text: str | None, option: str) -> list[int] | None:
         raise BadParameter(
             f"it lists more numbers than the limit of {limits.INDICES:,}", param_hint=option
         )
-    return [number for span in spans for number in span]
+    return [*span for span in spans]
 
 
 def _span(item: str, option: str) -> range:

@@ -4,12 +4,17 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import numpy as np
+lazy import pandas as pd
+lazy from rich.console import Console
+lazy from rich.table import Table
 
 from attnfield.runtime.atomic import replacing, require_writable
-
-if TYPE_CHECKING:
-    from attnfield.result import Result
+lazy from attnfield.figures.output import panels, save_figure
+lazy from attnfield.figures.tables import write_csv
+lazy from attnfield.result import Result
 
 Row = dict[str, Any]
 
@@ -37,9 +42,6 @@ def cell(value: Any) -> str:
 
 
 def print_table(rows: list[Row], columns: Sequence[str]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     table = Table(box=None, pad_edge=False)
     for name in columns:
         table.add_column(name, justify="left" if isinstance(rows[0][name], str) else "right")
@@ -50,7 +52,7 @@ def print_table(rows: list[Row], columns: Sequence[str]) -> None:
 
 
 def show(
-    result: "Result",
+    result: Result,
     as_json: bool,
     columns: Sequence[str] | None = None,
     rows: list[Row] | None = None,
@@ -80,16 +82,10 @@ def with_tokens_quoted(rows: list[Row]) -> list[Row]:
 
 
 def save_rows(rows: list[Row], path: Path) -> None:
-    import pandas as pd
-
-    from attnfield.figures.tables import write_csv
-
     write_csv(pd.DataFrame(rows), path)
 
 
 def save_arrays(arrays: dict[str, Any], path: Path) -> None:
-    import numpy as np
-
     # Given a name, NumPy would add .npz to one that ends in .NPZ.
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
@@ -104,9 +100,7 @@ def require_table_and_figure(stem: Path, inputs: Sequence[Any]) -> None:
         require_writable(path, overwrite=True, inputs=inputs)
 
 
-def save_table_and_figure(result: "Result", stem: Path) -> None:
-    from attnfield.figures.output import panels, save_figure
-
+def save_table_and_figure(result: Result, stem: Path) -> None:
     save_rows(result.rows, Path(f"{stem}.csv"))
     figure, axes = panels(1, 1)
     result.plot(axes[0, 0])

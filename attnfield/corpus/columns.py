@@ -23,9 +23,9 @@ TEXT_FIELD = "text"
 KNOWN_FIELDS = (TEXT_FIELD, *CONVERSATION_FIELDS, IDS_FIELD)
 """Read without being named. Of several in one record, the first is."""
 
-Keys = tuple[Any, ...]
+type Keys = tuple[Any, ...]
 """The way from a record to one of its values."""
-Records = Iterable[tuple[str, Any]]
+type Records = Iterable[tuple[str, Any]]
 
 _SAMPLED_RECORDS = 32
 _FIELDS_LISTED = 24

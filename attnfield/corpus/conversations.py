@@ -83,7 +83,7 @@ def spelled_list(value: Any, place: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
             continue
     raise AttnfieldError(f"{place}: this cell begins like a list, but is not valid JSON")
 

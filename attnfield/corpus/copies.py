@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 import xxhash
+lazy from scipy.sparse import coo_array
+lazy from scipy.sparse.csgraph import connected_components
 
 from attnfield.corpus.storage import Tokens
 
@@ -91,9 +93,6 @@ def _changes(values: np.ndarray) -> np.ndarray:
 
 def _components(count: int, links: np.ndarray) -> np.ndarray:
     """The least node that each can reach through `links` [2, n]."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     graph = coo_array((np.ones(links.shape[1]), tuple(links)), shape=(count, count))
     return _first_equal(connected_components(graph, directed=False)[1])
 

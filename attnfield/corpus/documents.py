@@ -23,11 +23,11 @@ class TokenIds:
     """Whether a mask came with it, so that it is known to hold no padding."""
 
 
-Text = str | Iterable[str]
+type Text = str | Iterable[str]
 """A whole text, or the consecutive pieces of one that may not fit in memory."""
 Row = Conversation | TokenIds
 """A document that begins a window of its own."""
-Document = Text | Row
+type Document = Text | Row
 
 
 def is_ids(value: Any) -> bool:
@@ -73,7 +73,7 @@ def batch_records(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _vector(value: Any, place: str, what: str, kinds: str) -> np.ndarray:
     try:
         array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         array = np.empty((0, 0))
     # A tokenizer's tensor for one text has shape [1, T].
     array = array[0] if array.ndim == 2 and len(array) == 1 else array

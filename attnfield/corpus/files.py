@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow
+
 from attnfield.theory.core.errors import AttnfieldError
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -22,8 +24,6 @@ _BOILERPLATE = ("readme", "license", "licence")
 
 
 def _open_zstd(path: Path) -> Any:
-    import pyarrow
-
     return pyarrow.input_stream(path, compression="zstd")
 
 

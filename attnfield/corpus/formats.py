@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow
+lazy from pyarrow.parquet import ParquetFile
+
 from attnfield.corpus.chunks import PIECE_CHARS
 from attnfield.corpus.columns import FieldReader
 from attnfield.corpus.conversations import is_turn
@@ -21,7 +24,7 @@ from attnfield.corpus.records import json_records
 from attnfield.corpus.tables import table_records
 from attnfield.theory.core.errors import AttnfieldError
 
-Columns = Callable[[Collection[str]], list[str] | None]
+type Columns = Callable[[Collection[str]], list[str] | None]
 
 _PARQUET_BATCH_ROWS = 64
 _PARQUET_BUFFER_BYTES = 2**20
@@ -66,14 +69,11 @@ def read_rows(
 
 
 def _parquet_records(path: Path, columns: Columns | None) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
     try:
         with ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as table:
             chosen = columns(table.schema_arrow.names) if columns else None
             batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=chosen, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (*batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row
     except (pyarrow.ArrowException, OSError) as error:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+lazy import datasets
+
 from attnfield.corpus.files import is_saved_data_set
 from attnfield.theory.core.errors import AttnfieldError, one_line
 
@@ -65,8 +67,6 @@ def parse_spec(spec: str) -> HubSpec:
 
 
 def hub_records(spec: str) -> Iterator[tuple[str, Any]]:
-    import datasets
-
     name, config, split, revision, files = parsed = parse_spec(spec)
     if parsed.is_local and is_saved_data_set(Path(name)):
         yield from saved_records(Path(name), split)
@@ -83,8 +83,6 @@ def hub_records(spec: str) -> Iterator[tuple[str, Any]]:
 
 def saved_records(folder: Path, split: str | None = None) -> Iterator[tuple[str, Any]]:
     """The rows are mapped from disk, and not loaded."""
-    import datasets
-
     with _reading(str(folder)):
         saved = datasets.load_from_disk(str(folder.resolve()))
         splits = saved if isinstance(saved, Mapping) else {"train": saved}

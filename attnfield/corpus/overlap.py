@@ -8,12 +8,11 @@ met. That is a quarter of a bit for each token. A passage adds up to proof, but 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:  # That module loads torch.
-    from attnfield.theory.core.windows import Windows
+lazy from attnfield.theory.core.windows import Windows
 
 RUN_TOKENS = 16
 MOST_RUNS = 2**19
@@ -35,7 +34,7 @@ class Sketch:
     limit: int
 
     @classmethod
-    def of_hashes(cls, hashes: np.ndarray, limit: int = _HASHES) -> "Sketch":
+    def of_hashes(cls, hashes: np.ndarray, limit: int = _HASHES) -> Sketch:
         """From the distinct hashes of all of a text's runs that are below `limit`."""
         limit = min(limit, _QUARTER)
         hashes = hashes[hashes < limit]
@@ -59,7 +58,7 @@ class _Runs(NamedTuple):
     """A hash of the window that holds that token."""
 
 
-def sketch(windows: "Windows") -> Sketch:
+def sketch(windows: Windows) -> Sketch:
     """What `overlap` needs of a text, without its boilerplate. `windows` is [N, T] token ids."""
     limit = _limit(windows)
     runs = _sampled_runs(windows, limit)
@@ -69,7 +68,7 @@ def sketch(windows: "Windows") -> Sketch:
     return Sketch.of_hashes(np.unique(runs.hashes[~(boilerplate | beside)]), limit)
 
 
-def overlap(sketch: Sketch, windows: "Windows") -> float:
+def overlap(sketch: Sketch, windows: Windows) -> float:
     """The estimated share of the distinct runs of `windows` [N, T] that the sketched text had.
 
     It is 0 unless chance cannot explain the answers, which takes about 70 fitted tokens. Long
@@ -109,7 +108,7 @@ def _is_boilerplate(runs: _Runs, window_count: int) -> np.ndarray:
     return (common | (varies(runs.windows) & ~varies(runs.places)))[kind]
 
 
-def _limit(windows: "Windows") -> int:
+def _limit(windows: Windows) -> int:
     return min(_QUARTER, _HASHES * MOST_RUNS // max(1, len(windows) * windows.shape[1]))
 
 
@@ -118,12 +117,12 @@ def _bin_of(hashes: np.ndarray, limit: int, bins: int) -> np.ndarray:
     return hashes // np.uint64(-(-limit // bins))
 
 
-def _sampled_runs(windows: "Windows", limit: int) -> _Runs:
+def _sampled_runs(windows: Windows, limit: int) -> _Runs:
     parts = [np.stack(runs)[:, runs.hashes < limit] for runs in _all_runs(windows)]
     return _Runs(*np.hstack([np.empty((3, 0), np.uint64), *parts]))
 
 
-def _all_runs(windows: "Windows") -> Iterator[_Runs]:
+def _all_runs(windows: Windows) -> Iterator[_Runs]:
     """Runs cross windows and skip start tokens and padding, so alignment does not matter."""
     rows = max(1, _BATCH_TOKENS // windows.shape[1])
     ids = np.empty(0, np.uint64)

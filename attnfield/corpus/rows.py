@@ -60,7 +60,7 @@ class Rows:
         """Each window's document, [n]. Copies share a label."""
         return self._labels[self._windows[2]]
 
-    def split(self, windows: int, seed: int, least_rest: int) -> tuple["Rows", "Rows"]:
+    def split(self, windows: int, seed: int, least_rest: int) -> tuple[Rows, Rows]:
         """(the rest, exactly `windows` windows of other documents)"""
         labels = self._labels
         _, kept, taken = plan_split(self._counts, windows, seed, least_rest, labels)
@@ -69,7 +69,7 @@ class Rows:
         enough = apart.sum() >= max(least_rest, kept.sum() / 2)
         return self._part(0, apart if enough else kept), self._part(kept, taken)
 
-    def _part(self, first: np.ndarray | int, counts: np.ndarray) -> "Rows":
+    def _part(self, first: np.ndarray | int, counts: np.ndarray) -> Rows:
         """Of each document, `counts` windows from the `first`."""
         skipped, used = first * self._width, counts > 0
         lengths = np.minimum(self.lengths - skipped, counts * self._width)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from attnfield.corpus.chunks import LEAD_CHARS, document_chunks
 from attnfield.corpus.documents import Text
 
-Encode = Callable[[list[str]], list[list[int]]]
+type Encode = Callable[[list[str]], list[list[int]]]
 
 _SEPARATOR = "\n\n"
 _BEFORE_DOCUMENT = "0"
@@ -23,7 +23,7 @@ class Chunk(NamedTuple):
     opens: bool
     """Whether it is the first of its document."""
 
-    def at_start(self) -> "Chunk":
+    def at_start(self) -> Chunk:
         """As the first of the whole corpus, which has no blank line in front."""
         return Chunk(self.text.removeprefix(_SEPARATOR), "", self.opens)
 

@@ -34,7 +34,7 @@ class SpooledCorpus:
 
     def split(
         self, windows: int, seed: int, keep_places: bool
-    ) -> tuple["SpooledCorpus", "SpooledCorpus"]:
+    ) -> tuple[SpooledCorpus, SpooledCorpus]:
         """Texts and rows each give their share."""
         of_rows = round(windows * len(self.rows) / len(self))
         of_text, width = windows - of_rows, self._width

@@ -20,7 +20,7 @@ from attnfield.corpus.views import Spool, text_per_window
 from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
 
-EncodeRows = Callable[[list[Row]], list[list[int]]]
+type EncodeRows = Callable[[list[Row]], list[list[int]]]
 """Gives the ids that follow the start token."""
 
 _UNLIMITED = sys.maxsize
@@ -221,7 +221,7 @@ def _assemble(
     file: TokenFile, readers: list[_Reader], quotas: list[int]
 ) -> tuple[Stretches, np.ndarray, np.ndarray, np.ndarray]:
     """The runs end to end, and within the quotas each document's start, length and kind."""
-    runs = np.array([run for reader in readers for run in reader.runs])
+    runs = np.array([*reader.runs for reader in readers])
     starts, lengths, offset = [], [], 0
     for reader, quota in zip(readers, quotas, strict=True):
         edges = np.minimum(np.append(reader.document_starts, quota), quota)

@@ -78,7 +78,7 @@ class Spool:
     def _joined(self) -> Stretches:
         return Stretches(self._base, self._starts, self._lengths)
 
-    def split(self, tokens: int, *, seed: int, least_rest: int = 0) -> tuple["Spool", "Spool"]:
+    def split(self, tokens: int, *, seed: int, least_rest: int = 0) -> tuple[Spool, Spool]:
         """(rest, taken), where `taken` has exactly `tokens` tokens from other documents.
 
         Copies of a document go with it. Up to 3% of the rest is dropped to keep documents on one
@@ -105,7 +105,7 @@ class Spool:
             rest = apart if apart.tokens >= max(least_rest, rest.tokens / 2) else rest
         return rest, held
 
-    def _without_copies_of(self, other: "Spool") -> "Spool":
+    def _without_copies_of(self, other: Spool) -> Spool:
         """Less the sections that `other` holds too: a long file may repeat what it was made of."""
         size = max(_SECTION_TOKENS, self.tokens // _MOST_SECTIONS)
         counts = -(-self._lengths // size)
@@ -121,7 +121,7 @@ class Spool:
         joined = np.bincount(opens.cumsum()[stays] - 1, lengths[stays]).astype(np.int64)
         return Spool(self._base, starts[opens], joined, self._labels[document[opens]])
 
-    def cut_like(self, whole: "Spool", context: int) -> "Spool":
+    def cut_like(self, whole: Spool, context: int) -> Spool:
         """The rest of a split of `whole`, ordered so that its windows are those of `whole`.
 
         What is left of the windows that lost text comes last. Otherwise each document taken would

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
-from attnfield.corpus import overlap
+from attnfield.corpus.overlap import overlap
 from attnfield.fields.field import Field, load
 from attnfield.models.source import Device, DType, ModelSource, open_model
 from attnfield.models.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from attnfield.theory.field.placed import placed
 IN_SAMPLE = 0.05
 """The share of a text that, if it was fitted to, labels its scores. Boilerplate gives less."""
 
-FieldLike = Field | str | os.PathLike[str]
+type FieldLike = Field | str | os.PathLike[str]
 
 
 class ModelOptions(TypedDict, total=False):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+lazy import pyarrow
 
 from attnfield.theory.core import memory
 from attnfield.theory.core.ratio import ratio
 
-Fill = Callable[[Tensor], None]
+type Fill = Callable[[Tensor], None]
 
 CPU = torch.device("cpu")
 _ZERO = 8
@@ -31,16 +32,12 @@ class Bytes:
     shape: Tensor
 
     @classmethod
-    def of(cls, codes: Tensor) -> "Bytes":
-        import pyarrow
-
+    def of(cls, codes: Tensor) -> Bytes:
         planes = _exchange_halves(np.pad(codes.flatten().numpy(), (0, codes.numel() % 2)))
         frame = np.frombuffer(pyarrow.compress(planes.data, "zstd"), np.uint8)
         return cls(torch.tensor(frame), torch.tensor(codes.shape))
 
     def decode(self) -> Tensor:
-        import pyarrow
-
         shape = self.shape.tolist()
         count = math.prod(shape)
         planes = pyarrow.decompress(self.frame.numpy().data, count + count % 2, "zstd")
@@ -79,7 +76,7 @@ class Rows:
     spread: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor, coarseness: Tensor, axis: int = 0) -> "Rows":
+    def of(cls, tensor: Tensor, coarseness: Tensor, axis: int = 0) -> Rows:
         """`coarseness` [rows] is each row's step over its own size, so that the error's share of
         its variance is coarseness² / 12. Leading rows with 0 are exact."""
         rows, first = tensor.movedim(axis, 0).flatten(1), int((coarseness == 0).sum())
@@ -143,7 +140,7 @@ class Proportions:
     codes: Bytes
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Proportions":
+    def of(cls, tensor: Tensor) -> Proportions:
         codes = (tensor.clamp(0, 1).sqrt().asin() * (510 / math.pi)).round().to(torch.uint8)
         return cls(tensor.new_empty(0), Bytes.of(codes))
 
@@ -159,7 +156,7 @@ class Signed:
     levels: Bytes
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Signed":
+    def of(cls, tensor: Tensor) -> Signed:
         stretched = (tensor / _SMALL).asinh()
         step = (stretched.abs().max() / 127).clamp_min(0.01)
         return cls(step, _as_bytes((stretched / step).round()))

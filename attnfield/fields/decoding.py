@@ -4,8 +4,7 @@ A tensor is decoded when it is first used, and the three largest only where they
 """
 
 from collections.abc import Callable, Iterator
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, get_args
 
@@ -83,9 +82,8 @@ class _CodedLayer(LayerField):
         decoder = self._decoder("context")
         if decoder is None:
             return self.context
-        kernel = vars(self)["_partial_context"]
-        vars(kernel)["pair"] = decoder.at(classes)
-        return copy(kernel)
+        # Two threads may be given different tensors, so the shared kernel holds neither.
+        return replace(vars(self)["_partial_context"], pair=decoder.at(classes))
 
     def _decoder(self, part: str) -> Decoder | None:
         reader = None if part in vars(self) else vars(self)["_large"][part]

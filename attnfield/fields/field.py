@@ -1,14 +1,18 @@
 """A fitted field as users hold it: labelled by token, tied to its model, and savable."""
 
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
+lazy from transformers import BatchEncoding
 
 from attnfield.corpus.overlap import Sketch
 from attnfield.fields.compaction import compacted
@@ -23,14 +27,13 @@ from attnfield.runtime.entry import entry_point
 from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.field.mean_field import MeanField
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
-    from transformers import BatchEncoding
+lazy from attnfield.figures.kernel import plot_kernel
 
 Token = str | int
-Tokens = Token | Sequence[Token] | None
+type Tokens = Token | Sequence[Token] | None
+
+_opening = threading.Lock()
+"""So that threads which share a field load its model once."""
 
 
 @entry_point
@@ -68,7 +71,7 @@ class Field:
         require_writable(Path(path), overwrite)
         write_field(Path(path), self.mean_field, self.text_sketch, self.meta)
 
-    def compact(self) -> "Field":
+    def compact(self) -> Field:
         """A lossy copy that saves in about a twentieth of the bytes. Every study takes it.
 
         It needs no model. Its tables are decoded into memory as they are used.
@@ -78,19 +81,19 @@ class Field:
 
     def own_source(self) -> ModelSource:
         """The field's model, loaded again if it has a Hub name or a folder."""
-        if self.source is None:
-            if self.meta["source"] is None:
-                raise AttnfieldError("the field's model has no Hub name or folder: pass model=")
-            if (folder := Path(self.meta["source"])).is_absolute() and not folder.is_dir():
-                raise AttnfieldError(
-                    f"the field's model folder {folder} does not exist: move the field and the "
-                    "folder together, or name the model with --model (model=)"
-                )
-            start = self.mean_field.architecture.start_token
-            revision = self.meta["commit"] or self.meta["revision"]
-            self.source = open_model(
-                self.meta["source"], revision=revision, dtype=self.meta["dtype"], start_token=start
-            )
+        with _opening:
+            if self.source is None:
+                if self.meta["source"] is None:
+                    raise AttnfieldError("the field's model has no Hub name or folder: pass model=")
+                if (folder := Path(self.meta["source"])).is_absolute() and not folder.is_dir():
+                    raise AttnfieldError(
+                        f"the field's model folder {folder} does not exist: move the field and the "
+                        "folder together, or name the model with --model (model=)"
+                    )
+                start = self.mean_field.architecture.start_token
+                revision = self.meta["commit"] or self.meta["revision"]
+                name, dtype = self.meta["source"], self.meta["dtype"]
+                self.source = open_model(name, revision=revision, dtype=dtype, start_token=start)
         return self.source
 
     @property
@@ -108,14 +111,12 @@ class Field:
         label = self.tokenizer.label if self.meta["tokenizer_fingerprint"] else str
         return [START_LABEL if token == start else label(token) for token in map(int, ids)]
 
-    def tokenize(self, texts: str | Sequence[str]) -> "BatchEncoding":
+    def tokenize(self, texts: str | Sequence[str]) -> BatchEncoding:
         """`input_ids` and `attention_mask` for the model: one start token, padded on the right.
 
         Args:
             texts: one or several. For conversations, use `Prompts.tokenize`.
         """
-        from transformers import BatchEncoding
-
         start = self.mean_field.architecture.start_token or 0
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not texts:
@@ -131,7 +132,7 @@ class Field:
 
     def kernel(
         self, layer: int, head: int, tokens: Tokens = None, *, top: int = 100
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """K[query, key] among some types. A row sums to 1 over all the types that the fit saw.
 
         `kernel_entries` says which entries come from a class, and `attrs` holds that for the plot.
@@ -147,7 +148,7 @@ class Field:
 
     def kernel_entries(
         self, layer: int, head: int, tokens: Tokens = None, *, top: int = 100
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """The entries of `kernel`, one to a row, with what each rests on.
 
         Beside `query`, `key` and `mass`, `pooled` says that the entry comes from a class of several
@@ -180,7 +181,7 @@ class Field:
         """
         return kernel_spectrum(self, layer, head)
 
-    def lag_profile(self, layer: int, head: int) -> "pd.DataFrame":
+    def lag_profile(self, layer: int, head: int) -> pd.DataFrame:
         """The head's mean attention to a key `lag` positions back.
 
         The start token is left out. The mean attention to it is `attrs["start"]`.
@@ -189,8 +190,6 @@ class Field:
             layer: The head's layer, from 0.
             head: Its number in that layer.
         """
-        import pandas as pd
-
         field = self.mean_field
         field.require_head(layer, head)
         lags = np.arange(field.context - 1, -field.context, -1)
@@ -205,10 +204,8 @@ class Field:
             profile.attrs["start"] = float(np.average(start, weights=field.types.counts[1:].cpu()))
         return profile.sort_values("lag", ignore_index=True)
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """The types that the fit saw, most frequent first."""
-        import pandas as pd
-
         types = self.mean_field.types
         ids, classes = types.ids.tolist(), types.classes[types.ids].tolist()
         return pd.DataFrame(
@@ -217,12 +214,12 @@ class Field:
 
     def plot(
         self,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         *,
         layer: int | None = None,
         head: int = 0,
         tokens: Tokens = None,
-    ) -> "Axes":
+    ) -> Axes:
         """One head's kernel, with a dot on each entry that comes from a class.
 
         Args:
@@ -231,8 +228,6 @@ class Field:
             head: Its number in that layer.
             tokens: The types to show, as for `kernel`. By default, the 24 most frequent.
         """
-        from attnfield.figures.kernel import plot_kernel
-
         layer = min(self.mean_field.layers) if layer is None else layer
         return plot_kernel(self.kernel(layer, head, tokens, top=24), ax)
 

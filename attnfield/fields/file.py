@@ -26,7 +26,7 @@ from attnfield.theory.field.mean_field import MeanField
 
 
 def write_field(path: Path, field: MeanField, sketch: Sketch, meta: dict[str, Any]) -> None:
-    stored = (named for part in coded_parts(field) for named in stored_tensors(*part))
+    stored = (*stored_tensors(*part) for part in coded_parts(field))
     tensors = {name: tensor.cpu().contiguous() for name, tensor in stored}
     tensors["sketch.bins"] = torch.tensor(sketch.bins)
     tensors["sketch.limit"] = torch.tensor(sketch.limit)

@@ -1,25 +1,19 @@
 """One head's K as a labelled table, and what each of its entries rests on."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
+lazy import pandas as pd
 
 from attnfield.models.tokenizer import START_LABEL
 from attnfield.theory.field.mean_field import MeanField
 from attnfield.theory.field.pooling import pooled_entries
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 def kernel_matrix(
     field: MeanField, layer: int, head: int, rows: Tensor, labels: list[str]
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """K among `rows` [N] of the type table, with the `attrs` that `pooled_entries` reads."""
-    import pandas as pd
-
     field.require_head(layer, head)
     types, kernel = field.types, field.layers[layer].corpus
     mass = kernel.matrix(head, rows, rows, types).cpu().numpy()
@@ -36,10 +30,8 @@ def kernel_matrix(
 
 def kernel_entries(
     field: MeanField, layer: int, head: int, rows: Tensor, labels: list[str]
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """The N² entries of `kernel_matrix`, query by query."""
-    import pandas as pd
-
     matrix, types = kernel_matrix(field, layer, head, rows, labels), field.types
     pooled, of_type = pooled_entries(matrix), types.counts[rows].cpu().numpy()
     of_class = types.pool(types.counts)[types.class_of_row[rows]].cpu().numpy()

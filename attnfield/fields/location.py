@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import hf_hub_download, parse_hf_uri
+
 from attnfield.theory.core.errors import AttnfieldError, one_line
 
 _ON_HUB = re.compile(r"hf://?(.*)")  # A Path keeps only one of the slashes.
@@ -21,8 +23,6 @@ def local_file(path: str | os.PathLike[str]) -> Path:
 
 
 def _download(address: str) -> Path:
-    from huggingface_hub import hf_hub_download, parse_hf_uri
-
     try:
         uri = parse_hf_uri(address)
         if not uri.path_in_repo:

@@ -143,7 +143,7 @@ class Weights(Factors):
     """The context kernel's W, in logarithms to base 2."""
 
     @classmethod
-    def of(cls, weights: Tensor, counts: Tensor, rank: int = 48, peaks: int = 4) -> "Weights":
+    def of(cls, weights: Tensor, counts: Tensor, rank: int = 48, peaks: int = 4) -> Weights:
         """`counts` [C] are the tokens of each class. Frequent classes are fitted best."""
         importance = counts.clamp_min(1) ** 0.25
         fitted = cls._fit(weights, rank, peaks, importance, importance)
@@ -189,7 +189,7 @@ class Masses:
     """[H, C], by which those are scaled, so that each class receives what it did."""
 
     @classmethod
-    def of(cls, masses: Tensor, counts: Tensor, rank: int = 16, peaks: int = 12) -> "Masses":
+    def of(cls, masses: Tensor, counts: Tensor, rank: int = 16, peaks: int = 12) -> Masses:
         """`counts` [C] are the tokens of each class. Frequent classes' rows are fitted best."""
         largest = counts.argsort(descending=True, stable=True)[:_LARGEST_CLASSES]
         block = slice(None), largest[:, None], largest
@@ -207,7 +207,7 @@ class Masses:
                 by_key = ratio(receives, given, 1.0).clamp(1 / _MOST_GAIN, _MOST_GAIN)
             return ratio(gives, others @ by_key), by_key
 
-        found = map(balance, roots.in_turn(), wanted.clamp_min(0), received)
+        found = map(balance, roots.in_turn(), wanted.clamp_min(0), received, strict=True)
         gains, key_gains = map(torch.stack, zip(*found, strict=True))
         return cls(largest, among, replace(roots, gains=gains), key_gains)
 

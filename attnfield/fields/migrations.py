@@ -13,7 +13,7 @@ import torch
 from attnfield.corpus.overlap import Sketch
 from attnfield.fields.tree import Readers
 
-Meta = dict[str, Any]
+type Meta = dict[str, Any]
 
 _MOST_VERSION_1_HASHES = 2**16
 

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.axes import Axes
 
 from attnfield.result import Result
 from attnfield.runtime.entry import entry_point
 from attnfield.theory.analysis import head_profiles
 from attnfield.theory.core import limits
 from attnfield.theory.field.placed import gathered
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from attnfield.fields.field import Field
+lazy from attnfield.fields.field import Field
+lazy from attnfield.figures.deviation import plot_head_map
+lazy from attnfield.figures.fields import plot_spectrum
 
 _MOST_PAIRS = 1000
 _MAIN_SHARE, _SINK_SHARE, _LEAST_MASS = 0.5, 0.8, 0.05
@@ -25,15 +25,13 @@ class HeadTable(Result):
     """Rows: layer, head, role, the mean mass on `start`, `itself`, `previous` and `copies`, and
     reach, explained and pairs."""
 
-    def plot(self, ax: "Axes | None" = None, value: str = "previous") -> "Axes":
+    def plot(self, ax: Axes | None = None, value: str = "previous") -> Axes:
         """A layer × head map.
 
         Args:
             ax: where to draw. By default, a new figure.
             value: the column to show.
         """
-        from attnfield.figures.deviation import plot_head_map
-
         return plot_head_map(self.to_frame(), ax, value)
 
 
@@ -41,19 +39,17 @@ class HeadTable(Result):
 class Spectrum(Result):
     """Rows: rank, an eigenvalue's modulus, real and imaginary parts, and singular_value."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The moduli and the singular values by rank.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.fields import plot_spectrum
-
         return plot_spectrum(self.to_frame(), ax)
 
 
 @entry_point
-def head_table(field: "Field", pairs: int) -> HeadTable:
+def head_table(field: Field, pairs: int) -> HeadTable:
     """See `Field.heads`."""
     pairs = limits.counted("--pairs", pairs, _MOST_PAIRS, least=0)
     mean_field = gathered(field.mean_field)
@@ -94,7 +90,7 @@ def _role(mass: dict[str, float], copies_by_chance: float) -> str | None:
 
 
 @entry_point
-def kernel_spectrum(field: "Field", layer: int, head: int) -> Spectrum:
+def kernel_spectrum(field: Field, layer: int, head: int) -> Spectrum:
     """See `Field.spectrum`."""
     field.mean_field.require_head(layer, head)
     values, singular = head_profiles.spectrum(gathered(field.mean_field), layer, head)
@@ -107,5 +103,5 @@ def kernel_spectrum(field: "Field", layer: int, head: int) -> Spectrum:
     return Spectrum(_origin(field) | meta, rows)
 
 
-def _origin(field: "Field") -> dict[str, Any]:
+def _origin(field: Field) -> dict[str, Any]:
     return {key: field.meta[key] for key in ("model", "corpus", "tokens")}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnfield.theory.field.context_kernel import ContextKernel
 
-Readers = dict[str, Callable[[], Tensor]]
+type Readers = dict[str, Callable[[], Tensor]]
 """For each name, the call that gives its tensor."""
 
 _kinds_of_parts = cache(get_type_hints)

@@ -97,7 +97,7 @@ def make_figures(
         name: {kind: Path(out, f"{name}.{kind}") for kind in ("pdf", "png", "csv")}
         for name in names
     }
-    for path in (path for kinds in files.values() for path in kinds.values()):
+    for path in (*kinds.values() for kinds in files.values()):
         require_writable(path, overwrite=True, inputs=[text, *pairs.values()])
     for name in track(names, "Figures"):
         sheets.save_sheet(FIGURES[name](results), Path(out, name))

@@ -20,8 +20,10 @@ from attnfield.models.source import open_model
 from attnfield.runtime.result_cache import cached
 from attnfield.studies.rollout import RUNGS
 from attnfield.theory.analysis.substitution import MODES
+lazy from attnfield.simulator import particles
+lazy from attnfield.validation import curves
 
-Tables = dict[str, pd.DataFrame]
+type Tables = dict[str, pd.DataFrame]
 _SUBSTITUTION_TOKENS, _TASK_WORDS = 16384, 600
 
 
@@ -41,8 +43,6 @@ class GalleryResults:
 
     def theory(self) -> Tables:
         def compute() -> Tables:
-            from attnfield.validation import curves
-
             fluctuation = curves.fluctuation(self.seed)
             return {
                 "kernel": curves.kernel_entries(self.seed),
@@ -55,8 +55,6 @@ class GalleryResults:
 
     def particles(self) -> Tables:
         def compute() -> Tables:
-            from attnfield.simulator import particles
-
             times = np.linspace(0, 12, 121)
             paths = particles.trajectories(
                 particles.uniform_starts(1, 24, 3, self.seed), 2.0, times

@@ -10,7 +10,7 @@ from attnfield.theory.analysis.substitution import Mode
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.field.mean_field import MeanField
 
-Heads = int | str | Iterable[tuple[int, int] | int | str | Mapping[str, Any]] | None
+type Heads = int | str | Iterable[tuple[int, int] | int | str | Mapping[str, Any]] | None
 
 
 @dataclass(frozen=True)

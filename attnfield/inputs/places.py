@@ -21,9 +21,9 @@ class Piece(NamedTuple):
     """1 for the first and -1 for the last. With None, there must be only one."""
 
 
-Place = int | str | Piece
+type Place = int | str | Piece
 """A string is the name of a place or, where no place has that name, a piece of the text."""
-Positions = int | str | Mapping[str, Any] | Iterable[Any] | None
+type Positions = int | str | Mapping[str, Any] | Iterable[Any] | None
 _LONGEST_RUN = 8
 
 
@@ -105,7 +105,7 @@ class Locator:
 
     def find(self, places: Iterable[Place]) -> list[int]:
         """The sorted positions of some places, with the start token as 0."""
-        return sorted({position for place in places for position in self._find(place)})
+        return sorted({*self._find(place) for place in places})
 
     def _find(self, place: Place) -> Iterable[int]:
         length = len(self.ids)

@@ -9,7 +9,7 @@ from attnfield.fields.binding import BoundField
 from attnfield.inputs.prompts import Prompt
 from attnfield.theory.core.errors import AttnfieldError
 
-Pair = tuple[str, str]
+type Pair = tuple[str, str]
 INDUCTION_HALF = 50
 _SKIPPED_TYPES = 100
 """The commonest types are mostly punctuation and function words, and are left out of a probe."""

@@ -9,6 +9,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
+lazy from pyarrow.parquet import read_schema
+
 from attnfield import defaults
 from attnfield.corpus import read_rows
 from attnfield.corpus.columns import find_field, is_missing
@@ -24,14 +26,15 @@ from attnfield.corpus.files import JSON_SUFFIXES, TABLE_SUFFIXES, format_suffix
 from attnfield.corpus.records import numbered
 from attnfield.inputs.places import Place, as_place, as_places, is_piece
 from attnfield.theory.core.errors import AttnfieldError
+lazy from attnfield.inputs.prompts import model_inputs
 
 _BODIES = ("text", *CONVERSATION_FIELDS, "input_ids")
 EXTRAS = ("answer", "wrong", "contrast", "at")
 _FILE_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
 _PLACE_COLUMN = "at."
 
-Body = str | Conversation | TokenIds
-Answer = str | int
+type Body = str | Conversation | TokenIds
+type Answer = str | int
 
 
 class PromptRow(NamedTuple):
@@ -102,9 +105,9 @@ class Prompts(Sequence[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]: ...
 
     @overload
-    def __getitem__(self, index: slice) -> "Prompts": ...
+    def __getitem__(self, index: slice) -> Prompts: ...
 
-    def __getitem__(self, index: int | slice) -> "dict[str, Any] | Prompts":
+    def __getitem__(self, index: int | slice) -> dict[str, Any] | Prompts:
         if isinstance(index, slice):
             return Prompts([row.given for row in self.parsed[index]])
         return self.parsed[index].given
@@ -120,8 +123,6 @@ class Prompts(Sequence[dict[str, Any]]):
             padding_side: "left" for generation, and to have each prompt's end at index -1.
             **options: `model` and `tokenizer`, where the field names none.
         """
-        from attnfield.inputs.prompts import model_inputs
-
         return model_inputs(self, field, padding_side, **options)
 
 
@@ -146,8 +147,6 @@ def describes_prompts(given: Any, encoding: str = defaults.ENCODING) -> bool:
     elif names_file(given) and (path := Path(given).expanduser()).is_file():
         with suppress(AttnfieldError, OSError, ValueError):  # The corpus's reader will say why.
             if format_suffix(path) == ".parquet":
-                from pyarrow.parquet import read_schema
-
                 first = dict.fromkeys(read_schema(path).names)
             else:
                 _, first = next(read_rows(path, encoding, _BODIES), ("", ()))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+lazy from transformers import BatchEncoding
 
 from attnfield.corpus.conversations import Conversation, conversation_ids
 from attnfield.corpus.documents import TokenIds
@@ -22,7 +23,7 @@ from attnfield.theory.core.model import Model, batch_tokens
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.windows import PADDING
 
-Continuation = tuple[int, ...]
+type Continuation = tuple[int, ...]
 
 
 class Prompt(NamedTuple):
@@ -174,8 +175,6 @@ class _Reader:
 
 
 def model_inputs(prompts: Prompts, field: FieldLike, side: str, **options: Any) -> Any:
-    from transformers import BatchEncoding
-
     if side not in ("left", "right"):
         raise AttnfieldError(f"padding_side is 'left' or 'right', not {side!r}")
     bound = bind(field, **options)

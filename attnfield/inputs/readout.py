@@ -19,7 +19,7 @@ from attnfield.theory.core.model import Model
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.windows import PADDING
 
-Metric = str | Callable[..., Tensor] | None
+type Metric = str | Callable[..., Tensor] | None
 """One of `defaults.METRICS`, or a function of the last position's logits [B, V] that gives [B]. If
 it has a second parameter, that gets the B prompts' rows."""
 LOGIT_DIFFERENCE, PROBABILITY_DIFFERENCE, LOG_PROBABILITY, TOP_TOKEN = defaults.METRICS
@@ -86,9 +86,9 @@ class Readout:
                 raise AttnfieldError(f"{example.origin}: it needs a 'contrast', as all prompts do")
 
     def candidates(self, example: Example) -> list[Continuation]:
-        return [ids for side in self.sides for ids in getattr(example, side)]
+        return [*getattr(example, side) for side in self.sides]
 
-    def batches(self, tokens: int, label: str | None = None) -> Iterator["Questions"]:
+    def batches(self, tokens: int, label: str | None = None) -> Iterator[Questions]:
         """Batches of about so many `tokens`."""
         rows = list(map(len, self._stems))
         for group in track(like_lengths(self.bound.model, self._lengths, tokens, rows), label):

@@ -100,7 +100,7 @@ class TokenisedCorpus:
 
     def split(
         self, windows: int, seed: int, *, keep_places: bool = False
-    ) -> tuple["TokenisedCorpus", "TokenisedCorpus"]:
+    ) -> tuple[TokenisedCorpus, TokenisedCorpus]:
         """(the rest, `windows` windows of other documents)
 
         Args:
@@ -119,7 +119,7 @@ class TokenisedCorpus:
 
     def halves(
         self, least_windows: int, purpose: str, seed: int
-    ) -> tuple["TokenisedCorpus", "TokenisedCorpus"]:
+    ) -> tuple[TokenisedCorpus, TokenisedCorpus]:
         """Two texts of about equal length, from different documents."""
         self.require_windows(least_windows, purpose)
         return self.split(self.window_count // 2, seed)

@@ -4,20 +4,21 @@ import os
 import threading
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from attnfield.models.tokenizer import Tokenizer
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Model
+lazy from attnfield.simulator.pretrained import loading, structure
+lazy from attnfield.simulator.pretrained.adapters import find_adapter
+lazy from attnfield.simulator.pretrained.borrowing import borrowed
+lazy from attnfield.simulator.pretrained.decoder import Decoder
+lazy from attnfield.simulator.pretrained.identity import Identity, behaviour, weights_fingerprint
 
-if TYPE_CHECKING:
-    from attnfield.simulator.pretrained.decoder import Decoder
-    from attnfield.simulator.pretrained.identity import Identity
-
-Device = str | torch.device | None
-DType = str | torch.dtype | None
+type Device = str | torch.device | None
+type DType = str | torch.dtype | None
 
 _FULL_PRECISION = {"float32", "float64"}
 """These compute the same, to within what another device would change."""
@@ -58,7 +59,7 @@ class ModelSource:
         raise AttnfieldError("a synthetic model reads no text: give it an array of token ids")
 
     @property
-    def decoder(self) -> "Decoder":
+    def decoder(self) -> Decoder:
         raise AttnfieldError("this needs next-token logits, which a synthetic model does not have")
 
     def identity(self) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class ModelSource:
         """How this model differs from the one whose `record` is in `meta`, if it does."""
         return None if meta["weights_fingerprint"] == self.fingerprint else "its weights differ"
 
-    def reads_as(self, other: "ModelSource") -> bool:
+    def reads_as(self, other: ModelSource) -> bool:
         """Whether the two would open the same tokenizer."""
         given = self.options.get("tokenizer") is other.options.get("tokenizer")
         return given and (self.name, self.vocabulary) == (other.name, other.vocabulary)
@@ -125,8 +126,6 @@ class PretrainedSource(ModelSource):
         dtype: DType,
         start_token: int | None,
     ):
-        from attnfield.simulator.pretrained import structure
-
         self.given, self.revision, self._start_token = model, revision, start_token
         self.options = {
             "model": model,
@@ -152,9 +151,6 @@ class PretrainedSource(ModelSource):
         vars(self).update(state, _lock=threading.RLock())
 
     def _find(self, model: Any, device: Device, dtype: DType) -> None:
-        from attnfield.simulator.pretrained import loading
-        from attnfield.simulator.pretrained.adapters import find_adapter
-
         folder = Path(model).expanduser()
         local = folder.is_dir() or not isinstance(model, str)
         self.name = str(folder.resolve()) if local else model
@@ -170,9 +166,6 @@ class PretrainedSource(ModelSource):
         self.config = loading.load_config(*self._base)
 
     def _take(self, model: Any, device: Device, dtype: DType) -> None:
-        from attnfield.simulator.pretrained import loading, structure
-        from attnfield.simulator.pretrained.borrowing import borrowed
-
         with borrowed():  # Another thread may have it in another type just now.
             inner = structure.unwrapped(model)
             structure.require_describable(model)
@@ -200,15 +193,11 @@ class PretrainedSource(ModelSource):
         return self._loaded(self.dtype) if self.by_name else self.given
 
     def _loaded(self, dtype: torch.dtype | str) -> Any:
-        from attnfield.simulator.pretrained.loading import load_weights
-
-        model = load_weights(*self._base, self.config, dtype, self.device)
+        model = loading.load_weights(*self._base, self.config, dtype, self.device)
         return self._adapter.applied_to(model, self.vocabulary) if self._adapter else model
 
     @cached_property
-    def decoder(self) -> "Decoder":
-        from attnfield.simulator.pretrained.decoder import Decoder
-
+    def decoder(self) -> Decoder:
         with self._lock:  # Threads that share a field load its model once.
             if "decoder" not in vars(self):
                 made = Decoder(self.weights, self.start_token, self.device, self.dtype)
@@ -220,9 +209,7 @@ class PretrainedSource(ModelSource):
         return self.decoder
 
     @cached_property
-    def _identity(self) -> "Identity":
-        from attnfield.simulator.pretrained.identity import Identity
-
+    def _identity(self) -> Identity:
         return Identity(self.decoder)
 
     @cached_property
@@ -232,36 +219,29 @@ class PretrainedSource(ModelSource):
 
     @cached_property
     def _own_tokenizer(self) -> Any:
-        from attnfield.simulator.pretrained.loading import load_tokenizer
-
         if self.name is None:
             raise AttnfieldError("this model names no tokenizer: pass tokenizer= with it")
         if self._adapter and not self._adapter.has_tokenizer:
-            return load_tokenizer(*self._base)
-        return load_tokenizer(self.name, self.revision)
+            return loading.load_tokenizer(*self._base)
+        return loading.load_tokenizer(self.name, self.revision)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        from attnfield.simulator.pretrained.loading import load_tokenizer
-
         source = self.options["tokenizer"]
         if source is None:
             source = self._own_tokenizer
         elif isinstance(source, str | os.PathLike):
-            source = load_tokenizer(str(source), None)
+            source = loading.load_tokenizer(str(source), None)
         return Tokenizer(source, self.vocabulary)
 
     def identity(self) -> dict[str, Any]:
-        from attnfield.simulator.pretrained.identity import behaviour
-        from attnfield.simulator.pretrained.loading import hub_commit
-
         label = self.name or f"{self.config.model_type} in memory"
         file = "adapter_config.json" if self._adapter else "config.json"
         return {
             "model": Path(label).name if Path(label).is_absolute() else label,
             "source": self.name,
             "revision": self.revision,
-            "commit": hub_commit(label, self.revision, file) if self.by_name else None,
+            "commit": loading.hub_commit(label, self.revision, file) if self.by_name else None,
             "behaviour": behaviour(self.config),
             "dtype": str(self.dtype).removeprefix("torch."),
         }
@@ -289,8 +269,6 @@ class PretrainedSource(ModelSource):
 
     @cached_property
     def _format_1_fingerprint(self) -> str:
-        from attnfield.simulator.pretrained.identity import weights_fingerprint
-
         rounded = self.by_name and self.dtype == torch.float16  # Format 1 hashed them as saved.
         return weights_fingerprint(self._loaded("auto") if rounded else self.weights)
 

@@ -3,15 +3,13 @@
 import json
 import re
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
+lazy from transformers import PreTrainedTokenizerBase
+lazy from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from attnfield.theory.core.errors import AttnfieldError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 START_LABEL = "<start>"
 _SPELLING_PROBE = "The tokenizer's  spelling of\n\n 1,234 Ünïcode WORDS, unbelievably."
@@ -23,15 +21,13 @@ _LEADS = ("\n", "0", "a")
 @cache
 def _byte_of_character() -> dict[str, int]:
     """For the characters in which a byte-level vocabulary is spelled."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
     return {character: number for number, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
     """A transformers tokenizer, used in a way that leaves it unchanged."""
 
-    def __init__(self, source: "PreTrainedTokenizerBase", vocabulary: int):
+    def __init__(self, source: PreTrainedTokenizerBase, vocabulary: int):
         self.source, self.vocabulary = source, vocabulary
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -86,7 +82,7 @@ class Tokenizer:
         source = self.source
         try:
             piece = source.convert_ids_to_tokens(token)
-        except (IndexError, KeyError):  # A model may have more ids than its tokenizer.
+        except IndexError, KeyError:  # A model may have more ids than its tokenizer.
             piece = None
         if not isinstance(piece, str):
             return f"<id {token}>".encode()

@@ -5,13 +5,11 @@ import os
 import sys
 from contextlib import suppress
 from functools import cached_property, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 
 from attnfield.theory.core.errors import AttnfieldError
-
-Entry = TypeVar("Entry")
 
 _threads_lost = False
 
@@ -35,7 +33,7 @@ def require_own_threads() -> None:
         )
 
 
-def entry_point(public: Entry) -> Entry:
+def entry_point[Entry](public: Entry) -> Entry:
     """Run a function, or each public method of a class, without the caller's `torch.autocast`,
     which would round our products to half precision, and without its `torch.inference_mode`."""
     if isinstance(public, type):

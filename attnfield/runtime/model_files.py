@@ -21,6 +21,6 @@ def adapter_base(config: Path) -> tuple[str, str | None] | None:
         settings = json.loads(config.read_text(encoding="utf-8"))
         base = settings["base_model_name_or_path"]
         is_other = base and Path(base).resolve() != config.parent.resolve()
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except OSError, ValueError, KeyError, TypeError, RecursionError:
         return None
     return (base, settings.get("revision")) if is_other else None

@@ -18,7 +18,7 @@ def distinct_names(paths: Iterable[str | PurePath], *, stems: bool = False) -> d
         return [path.stem] * stems + ends
 
     def label(path: PurePath) -> str:
-        taken = {ending for other in distinct if other != path for ending in endings(other)}
+        taken = {*endings(other) for other in distinct if other != path}
         return next((end for end in endings(path) if end not in taken), path.as_posix())
 
     return {label(path): given for path, given in distinct.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+lazy from huggingface_hub import try_to_load_from_cache
 
 from attnfield import __version__
 from attnfield.runtime.atomic import require_writable, write_text
@@ -22,7 +23,7 @@ def cached(folder: Path | None, name: str, settings: Any, compute: Callable[[], 
     path = folder / f"{name}-{xxhash.xxh3_64_hexdigest(key.encode())}.json"
     try:
         return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         require_writable(path, overwrite=True)
     write_text(path, text := json.dumps(compute()))
     return json.loads(text)
@@ -34,8 +35,6 @@ def model_state(name: str, revision: str | None = None) -> list[Any]:
     For a folder it is a hash of each file, and for a Hub name the commit. An adapter's has its
     base model's too.
     """
-    from huggingface_hub import try_to_load_from_cache
-
     folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
     if folder.is_dir():
         state: list[Any] = [[path.name, _file_hash(path)] for path in model_files(folder)]

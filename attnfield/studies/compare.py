@@ -3,9 +3,10 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+lazy from matplotlib.axes import Axes
 
 from attnfield.fields.binding import FieldLike
 from attnfield.fields.field import Field, load
@@ -15,9 +16,7 @@ from attnfield.theory.analysis import field_distance, head_profiles
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.ratio import ratio
 from attnfield.theory.field.placed import gathered
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.deviation import plot_head_map
 
 _LEAST_NOISE = 64 * torch.finfo(torch.float32).eps
 """A head that no text moves still differs by rounding."""
@@ -37,15 +36,13 @@ class Comparison(Result):
         """
         return self.rows[:count]
 
-    def plot(self, ax: "Axes | None" = None, value: str | None = None) -> "Axes":
+    def plot(self, ax: Axes | None = None, value: str | None = None) -> Axes:
         """A layer × head map.
 
         Args:
             ax: where to draw. By default, a new figure.
             value: the column to show. By default, the one that ranks the heads.
         """
-        from attnfield.figures.deviation import plot_head_map
-
         return plot_head_map(self.to_frame(), ax, value or self.meta["ranked_by"])
 
 

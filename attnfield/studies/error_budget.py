@@ -1,9 +1,10 @@
 """Where the centroid rollout's error comes from."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.inputs.tokenised import checked, start_token_of, tokenise
@@ -19,23 +20,19 @@ from attnfield.theory.core.ratio import ratio
 from attnfield.theory.core.type_table import count_tokens
 from attnfield.theory.fitting.estimator import estimate
 from attnfield.theory.fitting.settings import Settings
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.rollout import plot_error_budget
 
 
 @dataclass(repr=False)
 class ErrorBudget(Result):
     """Rows: layer, term, size (the mean of ‖term‖ / ‖μ‖) and share (⟨term, error⟩ / ‖error‖²)."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Each term by layer.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.rollout import plot_error_budget
-
         return plot_error_budget(self.to_frame(), ax)
 
 

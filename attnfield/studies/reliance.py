@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from torch import Tensor
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.corpus import read_pairs
@@ -20,9 +21,7 @@ from attnfield.theory.analysis import metrics
 from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.progress import track
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.deviation import plot_reliance
 
 SHARES, SHOTS = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0), (0, 1, 2, 3, 5, 10)
 
@@ -34,14 +33,12 @@ class Reliance(Result):
     `meta` has Spearman's correlation of score with reliance and with the level, over prompts.
     """
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The mean score against the reliance on the context.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.deviation import plot_reliance
-
         return plot_reliance(self.to_frame(), ax)
 
 

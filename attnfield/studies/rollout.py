@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from attnfield.corpus import overlap, sketch
 from attnfield.fields.binding import IN_SAMPLE, BoundField, FieldLike, ModelOptions, bind
@@ -26,10 +28,7 @@ from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.type_table import count_tokens
 from attnfield.theory.core.windows import Windows
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.rollout import plot_ladder, plot_rollout
 
 LEAST_COUNT = 10
 CONTROLS: tuple[Kernel, ...] = ("uniform", "cooccurrence", "permuted")
@@ -47,36 +46,30 @@ class Rollout(Result):
     centroids: dict[str, Tensor]
     """[blocks, types, w] for "measured", "centroid", "ensemble" and, if it ran, "closure"."""
 
-    def plot(self, ax: "Axes | None" = None, metric: str = "cosine") -> "Axes":
+    def plot(self, ax: Axes | None = None, metric: str = "cosine") -> Axes:
         """One line for each predictor, by layer.
 
         Args:
             ax: where to draw. By default, a new figure.
             metric: cosine, corrected_cosine or relative_error.
         """
-        from attnfield.figures.rollout import plot_rollout
-
         return plot_rollout(self.to_frame(), ax, metric)
 
-    def plot_ladder(self, ax: "Axes | None" = None) -> "Axes":
+    def plot_ladder(self, ax: Axes | None = None) -> Axes:
         """The mean error of each predictor, in order of how much of a context it has.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.rollout import plot_ladder
-
         return plot_ladder(self.to_frame(), ax)
 
-    def geometry(self, layer: int | None = None, top: int = 30) -> "pd.DataFrame":
+    def geometry(self, layer: int | None = None, top: int = 30) -> pd.DataFrame:
         """Frequent words after `layer` blocks, centred, on the measured principal axes.
 
         Args:
             layer: from 1. By default, the middle one.
             top: how many words.
         """
-        import pandas as pd
-
         depth = len(self.centroids["measured"])
         layer = (depth + 1) // 2 if layer is None else layer
         if not 1 <= layer <= depth:

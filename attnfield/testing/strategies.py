@@ -14,7 +14,7 @@ TYPES = st.integers(2, 40)
 _SEEDS = st.integers(0, 2**16)
 _STRENGTHS = st.floats(-2, 2, allow_subnormal=False)
 
-Count = int | st.SearchStrategy[int]
+type Count = int | st.SearchStrategy[int]
 
 
 def _counts(count: Count) -> st.SearchStrategy[int]:

@@ -18,7 +18,7 @@ from attnfield.theory.core.model import Attention
 from attnfield.validation import contexts, curves
 from attnfield.validation.check import Check, worst_entry
 
-Readout = Callable[[Tensor], Tensor]
+type Readout = Callable[[Tensor], Tensor]
 CIRCUIT, DISTRACTORS, STEADY = 0, [1, 2], 3
 WIDTH, _GAIN, _PEAK = 16, 3.0, 4.0
 _STEP, _SLOPE_TOLERANCE = 1e-5, 1e-7

@@ -35,7 +35,7 @@ def topic_closure_checks(seed: int) -> Iterator[Check]:
     about it is wrong, and so is the MLP's mean. Summing over the chain's windows gives the miss."""
     embeddings = np.random.default_rng(seed).standard_normal((3, 8))
     model = SyntheticModel(3, Head(), values=embeddings, mlp=1, start=False, seed=seed)
-    text = np.array([window for die in _TOPICS for window in product(die, repeat=_LENGTH)])
+    text = np.array([*product(die, repeat=_LENGTH) for die in _TOPICS])
     field = measure.fit(model, text)
     up, down = (table.numpy() for table in model.weights[0][2:])
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+
+lazy from matplotlib.axes import Axes
 
 from attnfield.result import Result
 from attnfield.runtime.entry import entry_point
@@ -12,11 +13,9 @@ from attnfield.theory.core.progress import track
 from attnfield.validation import budgets, circuits, closures, contexts, kernels, rollouts, scores
 from attnfield.validation.check import Check
 from attnfield.validation.particles import particle_checks
+lazy from attnfield.figures.checks import plot_checks
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Group = Callable[[int], Iterable[Check] | Check]
+type Group = Callable[[int], Iterable[Check] | Check]
 """From a seed to some checks."""
 
 GROUPS: tuple[Group, ...] = (
@@ -49,14 +48,12 @@ class Validation(Result):
         """Whether every check did."""
         return all(row["passed"] for row in self.rows)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Each check against its tolerance.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.checks import plot_checks
-
         return plot_checks(self.to_frame(), ax)
 
 

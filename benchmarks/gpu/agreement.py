@@ -56,6 +56,6 @@ def results_agree(device, rehearsal):
 def kernels_ran(device):
     """Whether Triton did the work: the reference would agree with itself."""
     backends = (choose_backend(device, dtype) for dtype in TOLERANCES)
-    verdicts = [v for backend in backends for v in getattr(backend, "verdicts", {}).values()]
+    verdicts = [*getattr(backend, "verdicts", {}).values() for backend in backends]
     print(f"{sum(verdicts)} of {len(verdicts)} shapes of work passed their check and ran fused")
     return bool(verdicts) and all(verdicts)

@@ -91,7 +91,7 @@ def tune(jobs, device, seconds):
                 chosen[name] = saved.get(name, chosen[name])
                 sizes = CANDIDATES[name.replace(",", "").split()[0]]
                 queues.append([(name, size, backend, trial, case, work) for size in sizes])
-    for attempt in filter(None, (item for turn in zip_longest(*queues) for item in turn)):
+    for attempt in filter(None, (*turn for turn in zip_longest(*queues))):
         improve(*attempt)
         if time.monotonic() > deadline:
             break

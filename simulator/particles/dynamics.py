@@ -17,7 +17,7 @@ from attnfield.theory.core.arguments import (
 )
 from attnfield.theory.core.errors import AttnfieldError
 
-Method = Literal["euler", "rk4"]
+type Method = Literal["euler", "rk4"]
 
 # RK4 damps a decaying mode only while step·rate stays below this.
 _RK4_STABILITY_LIMIT = 2.785

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
+lazy from peft import PeftModel
 
 from attnfield.simulator.pretrained.failures import explained
 from attnfield.simulator.pretrained.structure import require_describable_adapter
@@ -24,8 +25,6 @@ class Adapter(NamedTuple):
     def applied_to(self, model: Any, vocabulary: int) -> Any:
         """`model` with the adapter, unmerged, and with as many ids as it was trained with."""
         with explained("adapter", self.name, self.revision), warnings.catch_warnings():
-            from peft import PeftModel
-
             warnings.filterwarnings("error", ".*missing adapter keys")  # They would stay random.
             if vocabulary > (known := len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -41,7 +40,7 @@ def find_adapter(name: str, revision: str | None) -> Adapter | None:
     def file(called: str) -> str | None:
         try:
             return cached_file(name, called, revision=revision)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
 
     if any(any(Path(name).glob(pattern)) for pattern in _WHOLE_MODEL):

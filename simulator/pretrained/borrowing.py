@@ -18,10 +18,10 @@ from transformers import PreTrainedConfig
 
 from attnfield.theory.core.variables import setting
 
-Override = tuple[MutableMapping[Any, Any], Any, Any]
+type Override = tuple[MutableMapping[Any, Any], Any, Any]
 """A dict, such as `vars(module)`, a key, and the value that it is to have."""
 
-_ABSENT = object()
+_ABSENT = sentinel("_ABSENT")
 _lock = threading.RLock()
 """One for all models, since two of them may share modules."""
 _borrowed: ContextVar[bool] = ContextVar("borrowed", default=False)

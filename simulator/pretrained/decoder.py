@@ -93,7 +93,7 @@ class Decoder(Runner):
     def output_scale(self, layer: int, outputs: Tensor) -> Tensor | None:
         return self._writes[layer].scale(outputs)
 
-    def values_only(self) -> "Decoder":
+    def values_only(self) -> Decoder:
         return self.overridden(self._without_queries_and_keys)
 
     @cached_property

@@ -1,5 +1,6 @@
 """A failure to load as one line."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,8 @@ from huggingface_hub.errors import GatedRepoError
 from transformers.utils import logging
 
 from attnfield.theory.core.errors import AttnfieldError, one_line
+
+_loading = threading.RLock()
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -16,12 +19,23 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 @contextmanager
+def _quiet_and_alone() -> Iterator[None]:
+    """transformers patches its own classes while it loads, and two loads at once leave them so."""
+    with _loading:
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity(max(verbosity, logging.ERROR))
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+
+
+@contextmanager
 def explained(what: str, name: str, revision: str | None) -> Iterator[None]:
     """Any failure to load `what` inside is one line, without transformers' report beside it."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity(max(verbosity, logging.ERROR))
     try:
-        yield
+        with _quiet_and_alone():
+            yield
     except AttnfieldError:
         raise
     except Exception as error:
@@ -35,5 +49,3 @@ def explained(what: str, name: str, revision: str | None) -> Iterator[None]:
             cause = "it needs its own custom code, which is never run: pass the loaded model"
         where = f"{name!r}" + (f" at revision {revision!r}" if revision else "")
         raise AttnfieldError(f"cannot load the {what} of {where}: {cause}") from error
-    finally:
-        logging.set_verbosity(verbosity)

@@ -103,7 +103,7 @@ def _private_operators_work() -> bool:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACK_AFTER_ROWS)
         found = torch.ops.mkldnn._linear_pointwise(1 - 2 * weight, packed, None, "relu", [], "")
         return torch.equal(found, 1 - weight)
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
 
 

@@ -74,8 +74,8 @@ class Identity:
         epsilon, (size, count) = self._decoder.own.epsilon, record["buffers"]
         if count == self.buffer_count and abs(size - self.buffers) > 4 * epsilon * count**0.5:
             return "a buffer differs"
-        recorded = np.frombuffer(base64.b64decode(record["outputs"]), "<f4")
-        recorded = recorded.reshape(len(record["noise"]), -1)
+        flat = np.frombuffer(base64.b64decode(record["outputs"]), "<f4")
+        recorded = flat.reshape(len(record["noise"]), -1)
         if recorded.shape[1] != self.outputs.shape[1]:
             return "its longest window differs"
         distances = _distances(self.outputs, recorded)

@@ -26,7 +26,7 @@ from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.placement import beside, moved
 from attnfield.theory.core.variables import setting
 
-Plan = Callable[[CallLayout], Substituted | None]
+type Plan = Callable[[CallLayout], Substituted | None]
 """From a call's windows to the edits that it needs, if any."""
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
 """Through which transformers, and torch's own wrapper, checkpoint a block."""
@@ -42,7 +42,7 @@ class _Call:
     @cached_property
     def layers(self) -> set[int]:
         edits = self.substituted.edits if self.substituted else ()
-        return {layer for edit in edits for layer in edit.heads}
+        return {*edit.heads for edit in edits}
 
 
 class Interception:

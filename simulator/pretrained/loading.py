@@ -9,6 +9,7 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+lazy from accelerate.utils import get_max_memory
 
 from attnfield.simulator.pretrained.attention import BIDIRECTIONAL
 from attnfield.simulator.pretrained.failures import explained
@@ -104,8 +105,6 @@ def load_weights(
 
 
 def _spreading(scratch: str) -> dict[str, Any]:
-    from accelerate.utils import get_max_memory
-
     room = {device: int(_WEIGHTS_SHARE * free) for device, free in get_max_memory().items()}
     room.pop("mps", None)
     return {"device_map": "auto", "max_memory": room, "offload_folder": scratch}

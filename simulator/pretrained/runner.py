@@ -90,7 +90,7 @@ class Runner:
 
     def as_it_is(self) -> AbstractContextManager[None]:
         """Inside, every module of `self.model` has the weights that it runs with."""
-        return borrowed(override for group in self._frozen for override in group)
+        return borrowed([*group for group in self._frozen])
 
     def device_of(self, layer: int) -> torch.device:
         return self.devices[layer]
@@ -169,5 +169,5 @@ def _copied(attend: Attend, attention: Attention) -> Tensor:
 
 
 def _at_home(attend: Attend, home: torch.device, attention: Attention) -> Tensor:
-    at_home = Attention(*moved((attention.pattern, attention.raw_values), home), attention.backend)
-    return attend(at_home).to(attention.raw_values.device)
+    pattern, values = moved((attention.pattern, attention.raw_values), home)
+    return attend(Attention(pattern, values, attention.backend)).to(attention.raw_values.device)

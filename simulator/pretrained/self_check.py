@@ -72,7 +72,7 @@ def probing(runner: Runner) -> Iterator[None]:
     try:
         with borrowed(), torch.inference_mode(False), torch.no_grad(), plain, _full_float32():
             yield
-    except (torch.OutOfMemoryError, MemoryError):
+    except torch.OutOfMemoryError, MemoryError:
         raise
     except AttnfieldError as error:
         raise AttnfieldError(f"{subject}: {error}") from error

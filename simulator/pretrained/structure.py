@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+lazy from accelerate.utils import align_module_device
 
 from attnfield.theory.core.errors import AttnfieldError
 
@@ -98,8 +99,8 @@ def is_patched(module: nn.Module) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether a user's hook runs with this module. It may only watch, or may ablate."""
-    hooks = [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
-    hooks += [h for kind in _HOOKS for h in getattr(nn.modules.module, f"_global{kind}").values()]
+    hooks = [*getattr(module, kind).values() for kind in _HOOKS]
+    hooks += [*getattr(nn.modules.module, f"_global{kind}").values() for kind in _HOOKS]
     return any(not str(getattr(h, "__module__", "")).startswith("transformers.") for h in hooks)
 
 
@@ -130,8 +131,6 @@ def with_weights(module: nn.Module) -> AbstractContextManager[object]:
     """Inside, the module's own weights can be read, even if accelerate has offloaded them."""
     if not any(part.is_meta for part in module.parameters(recurse=False)):
         return nullcontext()
-    from accelerate.utils import align_module_device
-
     return align_module_device(module)
 
 

@@ -43,7 +43,7 @@ class Call(NamedTuple):
             return block(residual, *self.args, **self.kwargs)
 
 
-Visit = Callable[[int, Tensor, Call], Any]
+type Visit = Callable[[int, Tensor, Call], Any]
 """Stands in for every block: from its number, its input and its call to what it returns."""
 
 

@@ -14,7 +14,7 @@ from attnfield.simulator.pretrained.runner import Runner
 from attnfield.theory.core.model import Attention
 from attnfield.theory.core.patterns import for_heads
 
-Forward = Callable[[Tensor], Tensor]
+type Forward = Callable[[Tensor], Tensor]
 
 
 def without_queries_and_keys(

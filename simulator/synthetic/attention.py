@@ -135,7 +135,7 @@ class PlantedPattern:
         term = np.asarray(part.logits(tokens, inputs, positions[span.queries], positions))
         try:
             target += part.strength * term
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise AttnfieldError(
                 f"{type(part).__name__}.logits must give numbers that broadcast to "
                 f"{list(target.shape)}, not {term.dtype} of shape {list(term.shape)}"

@@ -93,7 +93,7 @@ class Markov(Language):
         """Of the types, [V]."""
 
     @classmethod
-    def random(cls, types: int, seed: int = 0, concentration: float = 1.0) -> "Markov":
+    def random(cls, types: int, seed: int = 0, concentration: float = 1.0) -> Markov:
         """A chain whose rows come from a symmetric Dirichlet.
 
         Args:

@@ -20,7 +20,7 @@ class Tables(NamedTuple):
     match: np.ndarray
     """[H, V]"""
 
-    def as_factors(self, causal: bool) -> "Tables | None":
+    def as_factors(self, causal: bool) -> Tables | None:
         """The exponentials, unless a product of them could leave the floating-point range."""
         visible = self.offset[:, : self.offset.shape[1] // 2 + 1] if causal else self.offset
         largest = sum(float(np.abs(table).max()) for table in (visible, *self[1:]))

@@ -103,7 +103,7 @@ def test_figures_are_made_once_and_drawn_again_from_the_cache(run, tmp_path, mon
         f"{n}.{k}" for n in names for k in ("pdf", "png", "csv")
     }
     numbers = (tmp_path / "rollout.csv").read_text()
-    monkeypatch.setattr(af, "fit", lambda *_, **__: pytest.fail("fitted"), raising=False)
+    monkeypatch.setattr(af, "fit", lambda *_, **__: pytest.fail("fitted"))
     assert run(command)[0] == 0 and (tmp_path / "rollout.csv").read_text() == numbers
     with pytest.raises(pytest.fail.Exception, match="fitted"):
         run(command.replace("{fit}", "{held}"))

@@ -72,7 +72,7 @@ def test_commands(run, command):
     message = code if isinstance(code, str) else run.stderr.splitlines()[-1]
     assert code != 0 and re.search(COMMANDS[command], message)
     own = typer.main.get_command(app).commands[command.split()[0]].params
-    assert set(re.findall(r"--[a-z-]+", message)) <= {name for one in own for name in one.opts}
+    assert set(re.findall(r"--[a-z-]+", message)) <= {*one.opts for one in own}
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -98,5 +98,5 @@ def test_a_split_leaves_untouched_windows_as_they_were(lengths, width, seed):
     left, ordered = set(ids(rest)), ids(rest.cut_like(whole, width + 1))
     assert sorted(ordered) == sorted(left)
     before = np.arange(whole.tokens // width * width).reshape(-1, width).tolist()
-    untouched = [token for window in before if left >= set(window) for token in window]
+    untouched = [*window for window in before if left >= set(window)]
     assert ordered[: len(untouched)] == untouched

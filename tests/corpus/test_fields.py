@@ -16,7 +16,7 @@ TEXTS = ["The cat sat.", "Rain fell, all day.", "Café."]
 
 def documents(source, **options):
     corpus = Corpus(source, **options)
-    return [document for one in corpus.sources for document in one.documents()], corpus.field_read
+    return [*one.documents() for one in corpus.sources], corpus.field_read
 
 
 def save(rows, path):

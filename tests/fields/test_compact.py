@@ -1,6 +1,8 @@
 """A compact field is small, serves every study, and loses nothing more when it is saved again."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -158,3 +160,24 @@ def test_a_table_that_was_read_whole_and_edited_is_used(compact_file):
     corpus.table.mul_(2)
     assert_close(corpus.table_rows(2, slice(None)), 2 * rows)
     assert_close(corpus.table_diagonal(), 2 * diagonal)
+
+
+def test_threads_that_first_read_a_compact_field_together_get_their_own_rows(
+    compact_file, monkeypatch
+):
+    whole = af.load(compact_file).mean_field.layers[0].context.pair
+    layer, both, at = af.load(compact_file).mean_field.layers[0], Barrier(2), Decoder.at
+
+    def own_tensor(decoder, rows):
+        """As when both threads find that nothing has been decoded yet."""
+        tensor = at(Decoder(decoder.code), rows)
+        both.wait()
+        return tensor
+
+    monkeypatch.setattr(Decoder, "at", own_tensor)
+    rows = torch.arange(4).chunk(2)
+    with ThreadPoolExecutor(2) as pool:
+        kernels = list(pool.map(layer.context_for, rows))
+    for kernel, own in zip(kernels, rows, strict=True):
+        torch.testing.assert_close(kernel.pair[:, own], whole[:, own])
+    assert "pair" not in vars(vars(layer)["_partial_context"])

@@ -71,6 +71,6 @@ def test_the_losses_know_which_windows_share_a_document(draw, monkeypatch):
         raise StopIteration
 
     monkeypatch.setattr(results, "_SUBSTITUTION_TOKENS", 1000)
-    monkeypatch.setattr(af, "substitution_losses", check, raising=False)
+    monkeypatch.setattr(af, "substitution_losses", check)
     with pytest.raises(StopIteration):
         draw("interventions")

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
 import peft
@@ -135,3 +137,22 @@ def test_no_output_replaces_the_model_under_an_adapter(saved, tmp_path):
     with pytest.raises(af.AttnfieldError, match="input"):
         af.fit(tmp_path / "adapter", tiny.documents(), context=16, out=weights, overwrite=True)
     assert weights.read_bytes() == before
+
+
+@pytest.mark.parametrize(("fields", "loads"), [(1, 1), (4, 4)])
+def test_threads_load_one_model_at_a_time_and_a_shared_one_once(folder, monkeypatch, fields, loads):
+    """Two loads at once would leave transformers unable to tie any model's weights."""
+    load, events = transformers.AutoModelForCausalLM.from_pretrained, []
+
+    def slowly(*arguments, **options):
+        events.append("begin")
+        time.sleep(0.1)  # Long enough for another thread to begin.
+        loaded = load(*arguments, **options)
+        events.append("end")
+        return loaded
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", slowly)
+    opened = [af.load(folder / "tiny.field") for _ in range(fields)] * (4 // fields)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda field: af.deviation(field, "the cat sat"), opened))
+    assert events == ["begin", "end"] * loads

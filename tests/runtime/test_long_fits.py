@@ -103,7 +103,7 @@ def test_no_bit_of_a_checkpoint_changes_the_sums_unnoticed(tmp_path):
         except af.AttnfieldError:
             refused += 1
         else:
-            assert all(map(torch.equal, restored.state, saved.state))
+            assert all(map(torch.equal, restored.state, saved.state, strict=True))
     assert refused > len(whole)
 
 

@@ -65,7 +65,7 @@ class ByHand:
             return lambda _, args: args[0] + step * (reference - args[0])
 
         references, ids = self.references(answer), self.ids("text", answer)
-        moves = map(mover, references, steps)
+        moves = map(mover, references, steps, strict=True)
         hooks = [
             p.register_forward_pre_hook(m) for p, m in zip(self.projections, moves, strict=True)
         ]

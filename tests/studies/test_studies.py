@@ -238,7 +238,7 @@ def test_causal_mediation_equals_patching_with_hooks(field, model):
     projection, head, seen = model.transformer.h[1].attn.c_proj, slice(12, 18), []
 
     def probability(chains):
-        asked = [question for chain in chains for question in chain]
+        asked = [*chain for chain in chains]
         return np.mean(
             [model(torch.tensor(q.ids)[None]).logits[0, -1].softmax(0)[q.answer[0]] for q in asked]
         )

@@ -39,7 +39,7 @@ class Mixture(NamedTuple):
     values: Tensor
 
 
-Reference = Mixture | Tensor
+type Reference = Mixture | Tensor
 """A tensor is a constant output for each head, [H, d]. All of its effect counts as `values`."""
 
 

@@ -106,7 +106,8 @@ class _Population:
             return rest
 
         wanted = fitted.corpus.apply(self._for_types(means, types.seen), types, model.backend)
-        gaps = wanted[self.present].sub_(self._by_type(map(from_means, self.batches, self.kinds)))
+        found = self._by_type(map(from_means, self.batches, self.kinds, strict=True))
+        gaps = wanted[self.present].sub_(found)
         return outputs, _means(gaps, self.groups, types.tracked + types.class_count, self.sizes)
 
     def _by_type(self, by_batch: Iterable[Tensor]) -> Tensor:

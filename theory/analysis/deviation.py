@@ -18,7 +18,7 @@ from attnfield.theory.core.blocks import attentions, block_outputs
 from attnfield.theory.core.model import Attention, Model
 from attnfield.theory.field.mean_field import MeanField
 
-Read = Callable[[Tensor], None]
+type Read = Callable[[Tensor], None]
 """Is given the last block's output, [B, T, w]."""
 
 

@@ -16,7 +16,7 @@ from attnfield.theory.core.ratio import ratio
 from attnfield.theory.core.type_table import TypeTable
 from attnfield.theory.field.class_chain import ClassChain
 
-Law = Literal["independent", "markov", "closure"]
+type Law = Literal["independent", "markov", "closure"]
 """Tokens by their frequencies alone, the chain over classes, or the chain with repetition."""
 
 

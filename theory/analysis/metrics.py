@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+lazy from scipy.special import gammaincinv, stdtrit
+lazy from scipy.stats import binomtest, rankdata
 
 from attnfield.theory.core.documents import document_groups
 
@@ -28,7 +30,7 @@ class Noise(NamedTuple):
     freedom: np.ndarray
 
     @classmethod
-    def of(cls, terms: np.ndarray) -> "Noise":
+    def of(cls, terms: np.ndarray) -> Noise:
         """From independent terms [..., G] whose squares add up to the variance.
 
         Where a few terms make up most of it, the variance is itself less certain: it has as many
@@ -44,8 +46,6 @@ class Noise(NamedTuple):
 
 def margin(*sources: Noise) -> np.ndarray:
     """Half the width of a 95% interval: Student's t, with Welch's degrees of freedom."""
-    from scipy.special import stdtrit
-
     variance = sum(source.variance for source in sources)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         freedom = 1 / sum((source.variance / variance) ** 2 / source.freedom for source in sources)
@@ -105,7 +105,6 @@ def rank_correlation(x: np.ndarray, y: np.ndarray) -> Interval:
         x: [levels, items]. An item is left out with all its levels.
         y: the same shape.
     """
-    from scipy.stats import rankdata
 
     def correlation(items: np.ndarray) -> float:
         one, other = (torch.from_numpy(rankdata(side[:, items])) for side in (x, y))
@@ -126,9 +125,6 @@ def wilson_interval(successes: int, trials: int) -> Interval:
 
     With only a few successes or failures Wilson's bound is too near, and gives way to Poisson's.
     """
-    from scipy.special import gammaincinv
-    from scipy.stats import binomtest
-
     low, high = binomtest(successes, trials).proportion_ci(method="wilson")
     if 0 < successes <= _FEW:
         low = min(low, gammaincinv(successes, 0.05) / trials)

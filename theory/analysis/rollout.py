@@ -19,7 +19,7 @@ from attnfield.theory.core.windows import Windows, batches
 from attnfield.theory.field.context_kernel import Expected
 from attnfield.theory.field.mean_field import MeanField
 
-Kernel = Literal["centroid", "uniform", "cooccurrence", "permuted"]
+type Kernel = Literal["centroid", "uniform", "cooccurrence", "permuted"]
 
 
 def rollout_depth(field: MeanField) -> int:

@@ -10,6 +10,9 @@ import torch
 from attnfield.theory.backends.protocol import Backend
 from attnfield.theory.backends.reference import ReferenceBackend
 from attnfield.theory.core.errors import AttnfieldError
+lazy from attnfield.theory.backends.checked import CheckedBackend
+lazy from attnfield.theory.backends.cpu.backend import CpuBackend
+lazy from attnfield.theory.backends.triton.backend import TritonBackend
 
 __all__ = ["Backend", "choose_backend"]
 
@@ -28,16 +31,11 @@ def _backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
     if name not in _NAMES:
         raise AttnfieldError(f"{OVERRIDE} must be one of {', '.join(_NAMES)}, not {name!r}")
     if name == "cpu" and device.type == "cpu":
-        from attnfield.theory.backends.cpu.backend import CpuBackend
-
         return CpuBackend(device)
     if name == "triton" and find_spec("triton") is None:
         logging.getLogger("attnfield").warning(
             f"Triton is not installed, so the slower reference backend runs on {device}"
         )
     elif name == "triton":
-        from attnfield.theory.backends.checked import CheckedBackend
-        from attnfield.theory.backends.triton.backend import TritonBackend
-
         return CheckedBackend(TritonBackend(device, dtype), device, dtype)
     return ReferenceBackend(device)

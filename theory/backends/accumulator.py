@@ -45,7 +45,7 @@ class Accumulator:
 
     def state(self) -> list[Tensor]:
         """Views of everything, whose shapes and order are the same under every backend."""
-        return [*(table for group in self.groups for table in group.unbind(2)), *self.margins]
+        return [*(*group.unbind(2) for group in self.groups), *self.margins]
 
     def sums(self, dtype: torch.dtype) -> AttentionSums:
         """With `pair` as a new table of `dtype`."""

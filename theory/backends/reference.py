@@ -12,7 +12,7 @@ from attnfield.theory.core.softmax import Softmax
 from attnfield.theory.core.type_means import TypeGroups, TypeMeans
 from attnfield.theory.core.type_table import Labels
 
-Pieces = Iterable[tuple[Span, Tensor]]
+type Pieces = Iterable[tuple[Span, Tensor]]
 
 _CPU_BATCH_TOKENS = 2048
 """On the CPU, an activation of more than 32 MiB is mapped afresh at every use."""

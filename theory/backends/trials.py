@@ -41,7 +41,7 @@ class Case:
     sliding_window: int | None = 250
 
     @classmethod
-    def like(cls, pattern: Pattern, values: Tensor | None) -> "Case | None":
+    def like(cls, pattern: Pattern, values: Tensor | None) -> Case | None:
         """None for a pattern that no trial can imitate."""
         if isinstance(pattern, Softmax):
             keys = pattern.keys
@@ -104,7 +104,7 @@ class Case:
         return backend.accumulator(self.heads, _TYPES, self.classes, context, self.device)
 
 
-Trial = Callable[[Case, Backend], dict[str, Tensor]]
+type Trial = Callable[[Case, Backend], dict[str, Tensor]]
 
 
 def attend(case: Case, backend: Backend) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from attnfield.theory.core.errors import AttnfieldError
 
-Floats = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 
 
 def finite_array(
@@ -20,7 +20,7 @@ def finite_array(
     """A non-empty float64 array within [low, high]. A string in `shape` labels a free axis."""
     try:
         array = np.asarray(value, dtype=np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise AttnfieldError(f"{name} must be a number or a regular array of numbers") from None
     if shape is not None and not _has_shape(array, shape):
         wanted = f"have shape [{', '.join(map(str, shape))}]" if shape else "be a single number"

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+lazy import psutil
+
 from attnfield.theory.core.errors import AttnfieldError
 
 _NAME_CHARS = 48
@@ -62,8 +64,6 @@ def remove_drafts(path: Path) -> None:
 
 
 def _is_writing(process: int, folder: Path) -> bool:
-    import psutil
-
     if process == os.getpid():
         return folder.name in _writing
     try:

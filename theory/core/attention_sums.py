@@ -27,7 +27,7 @@ class AttentionSums(NamedTuple):
     def heads(self) -> int:
         return len(self.own)
 
-    def of_head(self, head: int) -> "AttentionSums":
+    def of_head(self, head: int) -> AttentionSums:
         return AttentionSums(*(table[head, None] for table in self))
 
     def nowhere(self, queries: Tensor) -> Tensor:

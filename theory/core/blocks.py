@@ -8,7 +8,7 @@ from torch import Tensor
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Attention, Model
 
-AttendByLayer = Callable[[int, Attention], Tensor]
+type AttendByLayer = Callable[[int, Attention], Tensor]
 """An `Attend` that is also told the layer."""
 
 

@@ -20,7 +20,7 @@ class DocumentWindows:
     """Whether they were cut from running text, so that one might as well begin anywhere."""
 
     @classmethod
-    def of(cls, windows: Windows) -> "DocumentWindows":
+    def of(cls, windows: Windows) -> DocumentWindows:
         return windows if isinstance(windows, cls) else cls(windows, np.arange(len(windows)))
 
     @property
@@ -33,7 +33,7 @@ class DocumentWindows:
     def __getitem__(self, rows: slice, /) -> np.ndarray:
         return self.windows[rows]
 
-    def only(self, rows: np.ndarray) -> "DocumentWindows":
+    def only(self, rows: np.ndarray) -> DocumentWindows:
         """The windows whose numbers are `rows`, left where they are."""
         return DocumentWindows(
             _ChosenWindows(self.windows, rows), self.documents[rows], self.joined

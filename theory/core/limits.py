@@ -97,7 +97,7 @@ class NoRoom(AttnfieldError):
         problem, *remedies = self.args
         return f"{problem}: {', or '.join(remedies)}" if remedies else problem
 
-    def given(self, options: Collection[str]) -> "NoRoom":
+    def given(self, options: Collection[str]) -> NoRoom:
         """With only the remedies that these options allow."""
         problem, *remedies = self.args
         return NoRoom(problem, *(one for one in remedies if set(one.split()).intersection(options)))

@@ -44,7 +44,7 @@ class Attention:
     pattern: Pattern
     raw_values: Tensor
     """[Hv, B, T, d], in the model's own type."""
-    backend: "Backend"
+    backend: Backend
 
     @cached_property
     def values(self) -> Tensor:
@@ -56,7 +56,7 @@ class Attention:
         return self.backend.attend(self.pattern, self.raw_values if values is None else values)
 
 
-Attend = Callable[[Attention], Tensor]
+type Attend = Callable[[Attention], Tensor]
 """Stands in for a layer's heads: given their attention, returns their outputs [H, B, T, d]."""
 
 
@@ -69,7 +69,7 @@ class Model(Protocol):
     """A model as a sequence of blocks whose head outputs can be replaced."""
 
     architecture: Architecture
-    backend: "Backend"
+    backend: Backend
     device: torch.device
     """Of every tensor that the model takes or gives."""
     precision: torch.dtype
@@ -91,7 +91,7 @@ class Model(Protocol):
     ) -> Tensor:
         """One block, [B, T, w] -> [B, T, w], with its head outputs given by `attend`."""
 
-    def values_only(self) -> "Model":
+    def values_only(self) -> Model:
         """A model that may skip queries and keys, for an `attend` that reads no pattern."""
 
     def output_maps(self, layer: int) -> Tensor:

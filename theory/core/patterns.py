@@ -74,9 +74,9 @@ def chosen_rows(pattern: Pattern, heads: list[int], windows: Tensor, queries: Te
     for piece in extent.spans(extent.heads, _PIECE_ROWS, _PIECE_WEIGHTS):
         inside = _within(windows, piece.windows) & _within(queries, piece.queries)
         if inside.any():
-            indices = wanted, windows[inside], queries[inside]
-            span = Span(*map(_range_of, indices), piece.keys)
-            head, window, query = (index - index.min() for index in indices)
+            window, query = windows[inside], queries[inside]
+            span = Span(_range_of(wanted), _range_of(window), _range_of(query), piece.keys)
+            head, window, query = (index - index.min() for index in (wanted, window, query))
             weights = pattern.weights(span)[head[:, None], window, query]
             rows[:, inside, : span.keys] = weights.to(rows)
     return rows

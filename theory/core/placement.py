@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfield.theory.core.trees import Tree, map_tensors
+from attnfield.theory.core.trees import map_tensors
 
 
-def moved(tree: Tree, device: torch.device) -> Tree:
+def moved[Tree](tree: Tree, device: torch.device) -> Tree:
     """`tree` with its tensors on `device`."""
     return map_tensors(tree, lambda tensor: tensor.to(device))
 
@@ -20,7 +20,9 @@ def _current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def beside(table: Tensor, home: torch.device, work: Callable[..., Tree], *arguments: Any) -> Tree:
+def beside[Tree](
+    table: Tensor, home: torch.device, work: Callable[..., Tree], *arguments: Any
+) -> Tree:
     """`work(*arguments)` on the device of `table`, from arguments at `home` to a result there."""
     if table.device == home:
         return work(*arguments)

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
-Listener = Callable[[Sequence[Any], str], Iterable[Any]]
+type Listener = Callable[[Sequence[Any], str], Iterable[Any]]
 
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-def track(items: Sequence[Item], label: str | None) -> Iterable[Item]:
+def track[Item](items: Sequence[Item], label: str | None) -> Iterable[Item]:
     """`items`, reported as one stage called `label`. Without a label, nothing is reported."""
     report = listener.get()
     return items if report is None or label is None else report(items, label)

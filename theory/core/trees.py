@@ -3,16 +3,14 @@
 import copy
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from attnfield.theory.core.type_means import TypeGroups
 
-Tree = TypeVar("Tree")
 
-
-def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
+def map_tensors[Tree](tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     """Apply `change` to every tensor in nested dataclasses, dicts, tuples and `TypeGroups`."""
     node: Any = tree
     if isinstance(node, Tensor):
@@ -32,7 +30,7 @@ def map_tensors(tree: Tree, change: Callable[[Tensor], Tensor]) -> Tree:
     return node
 
 
-def with_parts(node: Tree, **parts: Any) -> Tree:
+def with_parts[Tree](node: Tree, **parts: Any) -> Tree:
     """As `dataclasses.replace`, but the other parts of a loaded field stay unread."""
     changed = object.__new__(type(node))
     vars(changed).update(vars(node), **parts)

@@ -51,7 +51,7 @@ class TypeTable:
     """[V + 1]"""
 
     @classmethod
-    def build(cls, counts: Tensor, classes: Tensor, starts: int) -> "TypeTable":
+    def build(cls, counts: Tensor, classes: Tensor, starts: int) -> TypeTable:
         """From the counts and classes of text tokens, [V], and the number of start tokens."""
         ids = counts.argsort(descending=True, stable=True)[: int(counts.count_nonzero())]
         if starts:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import xxhash
 
-from attnfield.theory.core.progress import track
+# Lazy, so that a corpus can be checked before torch has loaded.
+lazy import torch
+lazy from torch import Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from attnfield.theory.core.progress import track
 
 PADDING = -1
 """Fills the end of a short window. A causal model's tokens cannot see it, and no sum counts it."""
@@ -70,7 +71,7 @@ class JoinedWindows:
 
 def batches(
     windows: Windows, tokens: int, label: str | None = None, stops: Sequence[int] = ()
-) -> Iterator["Tensor"]:
+) -> Iterator[Tensor]:
     """[B, T] CPU tensors of consecutive windows, no longer than their longest.
 
     Args:
@@ -79,8 +80,6 @@ def batches(
         label: Reports the progress under this name.
         stops: Rows that must begin a batch.
     """
-    import torch  # Not above, so that a corpus can be checked before torch has loaded.
-
     step, first = max(1, tokens // windows.shape[1]), 0
     for mark in track(range(0, len(windows), step), label):
         while first < min(mark + step, len(windows)):

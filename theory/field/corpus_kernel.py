@@ -39,7 +39,7 @@ class CorpusKernel:
     @classmethod
     def from_sums(
         cls, sums: AttentionSums, types: TypeTable, totals: Tensor, nowhere: Tensor | None = None
-    ) -> "CorpusKernel":
+    ) -> CorpusKernel:
         """`totals` [S] is the whole mass that each type's queries gave out, and `nowhere` [H, C]
         what each class gave to no token. `sums.pair` is overwritten with the table."""
         heads, device, dtype = sums.heads, sums.pair.device, sums.pair.dtype
@@ -84,7 +84,7 @@ class CorpusKernel:
         """[H, C], to be read only."""
         return self.table.diagonal(0, 1, 2)
 
-    def class_outputs(self, values: Tensor, types: TypeTable, backend: "Backend") -> Tensor:
+    def class_outputs(self, values: Tensor, types: TypeTable, backend: Backend) -> Tensor:
         """Σ_c table[a, c] · v_c, where v_c = Σ_{t in c} share[t] · v[t].
 
         values [S, Hv, d] -> [C, H, d]. A kernel of one head serves every value head.
@@ -106,7 +106,7 @@ class CorpusKernel:
         grouped.addcmul_(own, values[:, :, None]).addcmul_(start, start_value[:, None])
         return grouped.view(count, heads, size)
 
-    def apply(self, values: Tensor, types: TypeTable, backend: "Backend") -> Tensor:
+    def apply(self, values: Tensor, types: TypeTable, backend: Backend) -> Tensor:
         """K @ v over the types seen, [S, Hv, d] -> [S, H, d]."""
         if self.own.device != values.device:
             return beside(self.own, values.device, self.apply, values, types, backend)

@@ -139,7 +139,7 @@ class MeanField:
         parts = rows, values, fitted.values_for(rows.new_zeros(1))[0], pooled
         return beside(fitted.class_outputs, rows.device, fitted.corpus.outputs, *parts)
 
-    def to(self, device: torch.device, precision: torch.dtype) -> "MeanField":
+    def to(self, device: torch.device, precision: torch.dtype) -> MeanField:
         """The field where a model can use it. Tensors that already are there are shared."""
         sample = next(iter(self.layers.values())).by_offset
         if (sample.device, sample.dtype) == (device, precision):

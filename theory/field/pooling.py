@@ -1,14 +1,10 @@
 """Which entries of a labelled table of K come from a class of several types."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy import pandas as pd
 
 
-def pooled_entries(frame: "pd.DataFrame") -> np.ndarray:
+def pooled_entries(frame: pd.DataFrame) -> np.ndarray:
     """A mask of the table's shape. It goes by labels, so it holds for any part of the table.
 
     `frame.attrs` lists the `pooled_types`. Their rows and columns are pooled, but for the

@@ -113,7 +113,7 @@ class CorpusSums:
         totals = [self.windows_added, self.counts, self.outputs, *self.keys_seen.values()]
         totals += self.spread.state() if self.spread else []
         totals += self.stretches.state() if self.stretches else []
-        return totals + [table for sums in tables for table in sums.state()]
+        return totals + [*sums.state() for sums in tables]
 
     def state(self) -> list[Tensor]:
         """Every tensor that `add` changes. Copy into them to resume, under any backend."""

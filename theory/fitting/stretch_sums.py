@@ -24,7 +24,7 @@ class StretchSums:
     """Every table holds the sums from the beginning of the text to the end of each stretch."""
 
     def __init__(
-        self, types: TypeTable, counts: Tensor, attention: Mapping[int, "Accumulator"], context: int
+        self, types: TypeTable, counts: Tensor, attention: Mapping[int, Accumulator], context: int
     ):
         """`counts` [S] and `attention` are the fit's running sums, which this only reads."""
         self._running_counts, self._attention = counts, attention

@@ -69,7 +69,7 @@ def against_the_paper(scores: pd.DataFrame) -> str:
         )
     if value.isna().any():
         return verdict
-    corrected = " and ".join(map("{:.2f} ({:.2f} to {:.2f})".format, value, low, high))
+    corrected = " and ".join(map("{:.2f} ({:.2f} to {:.2f})".format, value, low, high, strict=True))
     return f"Corrected for the sampling noise of that text, they are {corrected}. {verdict}"
 
 

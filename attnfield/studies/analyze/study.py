@@ -3,7 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.fields.binding import bind
@@ -19,9 +21,7 @@ from attnfield.studies.fit import fit
 from attnfield.studies.rollout import Rollout, rollout
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.validation import planted_kernel_check
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.studies.analyze.report import report
 
 
 @dataclass(repr=False)
@@ -35,7 +35,7 @@ class Analysis(Result):
     induction: Deviation
     """Its heads on the induction probe."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The rollouts' cosines by layer.
 
         Args:
@@ -45,8 +45,6 @@ class Analysis(Result):
 
     def to_html(self) -> str:
         """The report: one page that works offline."""
-        from attnfield.studies.analyze.report import report
-
         return report(self.meta["findings"], self.rollout, self.induction)
 
 

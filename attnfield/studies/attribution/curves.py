@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from attnfield.inputs.heads import Group, choose
 from attnfield.inputs.places import Place
@@ -15,11 +15,9 @@ from attnfield.studies.substitution.trials import on_prompts
 from attnfield.theory.analysis.metrics import Noise, jackknife_terms, margin, mean_interval
 from attnfield.theory.analysis.substitution import Mode, require_mode
 from attnfield.theory.core import limits
+lazy from attnfield.figures.circuits import plot_curves
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Head = tuple[int, int]
+type Head = tuple[int, int]
 _MOST_DRAWS = 1000
 
 
@@ -28,14 +26,12 @@ class Curves(Result):
     """Rows: curve ("removed" or "kept"), ranking ("top" or "random"), the number of heads, and
     the metric. Its 95% interval is over prompts, and for random heads over their draws too."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The metric as heads are removed or kept.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.circuits import plot_curves
-
         return plot_curves(self.to_frame(), ax)
 
 

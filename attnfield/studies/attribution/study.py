@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.fields.binding import BoundField, FieldLike, ModelOptions, bind
@@ -27,10 +29,7 @@ from attnfield.theory.analysis.scores import ScoreSums
 from attnfield.theory.analysis.substitution import Mode
 from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.deviation import plot_head_map
 
 
 @entry_point
@@ -46,15 +45,13 @@ class Attribution(Viewable):
     totals: PromptMeans
     places: dict[str, PromptMeans] = field(default_factory=dict)
 
-    def plot(self, ax: "Axes | None" = None, value: str = "effect") -> "Axes":
+    def plot(self, ax: Axes | None = None, value: str = "effect") -> Axes:
         """A map of one column by layer and head.
 
         Args:
             ax: where to draw. By default, a new figure.
             value: the column to show.
         """
-        from attnfield.figures.deviation import plot_head_map
-
         return plot_head_map(self.to_frame(), ax, value)
 
     def top(self, count: int = 10) -> list[dict[str, Any]]:
@@ -65,22 +62,22 @@ class Attribution(Viewable):
         """
         return sorted(self.rows, key=lambda row: -abs(row["merit"]))[:count]
 
-    def by_place(self) -> "pd.DataFrame":
+    def by_place(self) -> pd.DataFrame:
         """Each head's effect by the place at which it acts. The rest of the text is "other"."""
         return tables.by_place(self._layers, self.places)
 
-    def by_term(self) -> "pd.DataFrame":
+    def by_term(self) -> pd.DataFrame:
         """Each head's effect through unusual routing, and through contextualised values."""
         return tables.by_term(self._layers, self.totals)
 
-    def by_key(self) -> "pd.DataFrame":
+    def by_key(self) -> pd.DataFrame:
         """Each head's effect by the token that it reads, and that token's place.
 
         The first call runs the model again.
         """
         return self._keys.copy()
 
-    def by_token(self, prompt: int = 0) -> "pd.DataFrame":
+    def by_token(self, prompt: int = 0) -> pd.DataFrame:
         """Each head's effect at each position of one prompt.
 
         Args:
@@ -122,7 +119,7 @@ class Attribution(Viewable):
         )
 
     @cached_property
-    def _keys(self) -> "pd.DataFrame":
+    def _keys(self) -> pd.DataFrame:
         return tables.by_key(self._checked_run())
 
     @property

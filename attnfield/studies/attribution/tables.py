@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+lazy import pandas as pd
 
 from attnfield.inputs.readout import Readout
 from attnfield.studies.attribution.effects import (
@@ -18,9 +19,6 @@ from attnfield.studies.attribution.effects import (
 )
 from attnfield.theory.analysis.metrics import Interval
 from attnfield.theory.core.windows import PADDING
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 TERMS = ("routing", "values")
 
@@ -40,10 +38,8 @@ def place_sums(batch: BatchEffects) -> Iterator[tuple[str, Tensor]]:
         yield name, (effects * torch.from_numpy(names == name).to(effects.device)).sum(-1)
 
 
-def head_frame(layers: Sequence[int], columns: dict[str, Any]) -> "pd.DataFrame":
+def head_frame(layers: Sequence[int], columns: dict[str, Any]) -> pd.DataFrame:
     """A row for each head and item. A column is [layers, H, items], or a list over the items."""
-    import pandas as pd
-
     shape = next(column.shape for column in columns.values() if isinstance(column, np.ndarray))
     layer, head, item = np.indices(shape).reshape(3, -1)
     flat = {
@@ -60,29 +56,29 @@ def effect_columns(interval: Interval) -> dict[str, np.ndarray]:
     return {"effect": effect, "effect_low": low[0], "effect_high": high[0], **named}
 
 
-def by_place(layers: Sequence[int], places: dict[str, PromptMeans]) -> "pd.DataFrame":
+def by_place(layers: Sequence[int], places: dict[str, PromptMeans]) -> pd.DataFrame:
     intervals = zip(*(means.interval() for means in places.values()), strict=True)
     columns = effect_columns(Interval(*(np.stack(ends, -1) for ends in intervals)))
     return head_frame(layers, {"place": list(places), **columns})
 
 
-def by_term(layers: Sequence[int], totals: PromptMeans) -> "pd.DataFrame":
+def by_term(layers: Sequence[int], totals: PromptMeans) -> pd.DataFrame:
     ends = (np.moveaxis(end[1:], 0, -1) for end in totals.interval())
     columns = dict(zip(("effect", "effect_low", "effect_high"), ends, strict=True))
     return head_frame(layers, {"term": list(TERMS), **columns})
 
 
-def by_key(run: EffectPass) -> "pd.DataFrame":
+def by_key(run: EffectPass) -> pd.DataFrame:
     return _by_token_type(run, keys=True)
 
 
-def by_token(run: EffectPass, prompt: int) -> "pd.DataFrame":
+def by_token(run: EffectPass, prompt: int) -> pd.DataFrame:
     readout = run.readout
     alone = Readout(readout.bound, [readout.examples[prompt]], readout.metric)
     return _by_token_type(replace(run, readout=alone), keys=False)
 
 
-def _by_token_type(run: EffectPass, keys: bool) -> "pd.DataFrame":
+def _by_token_type(run: EffectPass, keys: bool) -> pd.DataFrame:
     """The mean over prompts by each key's type and place, or by each query's position too."""
     bound = run.readout.bound
     shape = bound.field.mean_field.architecture

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
+lazy import pandas as pd
 
 from attnfield.fields.binding import BoundField
 from attnfield.runtime.entry import entry_point
@@ -21,9 +21,6 @@ from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import Attention
 from attnfield.theory.core.patterns import head_matrix
 from attnfield.theory.core.ratio import ratio
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @entry_point
@@ -58,10 +55,8 @@ class PromptDetail:
         scores[..., : int(self._field.types.has_start)] = np.nan
         return scores
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """A row for each layer, head and token."""
-        import pandas as pd
-
         layer, head, position = np.indices(self.scores.shape).reshape(3, -1)
         measures = {"score": self.scores, **shares(self._energies), "energy": self._energies.total}
         frame = pd.DataFrame(
@@ -102,7 +97,7 @@ class PromptDetail:
         actual, expected = (head_matrix(pattern, head)[0] for pattern in both)
         return actual, expected
 
-    def keys(self, layer: int, head: int, position: int = -1) -> "pd.DataFrame":
+    def keys(self, layer: int, head: int, position: int = -1) -> pd.DataFrame:
         """The keys of one query, from the most over-attended to the most neglected.
 
         Args:
@@ -110,8 +105,6 @@ class PromptDetail:
             head: its number in that layer.
             position: the query's. By default, the last.
         """
-        import pandas as pd
-
         length = len(self.tokens)
         if not -length <= position < length:
             raise AttnfieldError(f"position {position} is outside a prompt of {length} tokens")
@@ -140,7 +133,7 @@ class PromptDetail:
 
         return run(Substituted(self._expectation, [Edit(mode, heads)])), run(intact)
 
-    def geometry(self, mode: Mode = "context") -> "pd.DataFrame":
+    def geometry(self, mode: Mode = "context") -> pd.DataFrame:
         """Predicted against actual representation for each layer and token.
 
         The cosine is taken about the fitted text's mean representation at that layer.
@@ -148,8 +141,6 @@ class PromptDetail:
         Args:
             mode: as in `representations`.
         """
-        import pandas as pd
-
         predicted, actual = self.representations(mode)
         first, types = int(self._field.types.has_start), self._field.types
         counts = types.counts[first : types.tracked].to(self._field.centroids)

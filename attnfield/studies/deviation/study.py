@@ -1,9 +1,11 @@
 """How far each head departs from its mean field on some prompts."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.corpus import read_pairs
@@ -24,10 +26,7 @@ from attnfield.studies.deviation.scores import head_rows, unseen_tokens
 from attnfield.studies.token_views import Viewable, study_view
 from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.deviation import plot_head_map
 
 
 @entry_point
@@ -44,15 +43,13 @@ class Deviation(Viewable):
     prompts: list[Prompt]
     """Each has its token `ids`, and the positions that are `marked` for scoring."""
 
-    def plot(self, ax: "Axes | None" = None, value: str = "score") -> "Axes":
+    def plot(self, ax: Axes | None = None, value: str = "score") -> Axes:
         """A map of one column by layer and head.
 
         Args:
             ax: where to draw. By default, a new figure.
             value: the column to show.
         """
-        from attnfield.figures.deviation import plot_head_map
-
         return plot_head_map(self.to_frame(), ax, value)
 
     def top(self, count: int = 10) -> list[dict[str, Any]]:
@@ -63,7 +60,7 @@ class Deviation(Viewable):
         """
         return sorted(self.rows, key=lambda row: -row["score"])[:count]
 
-    def by_layer(self) -> "pd.DataFrame":
+    def by_layer(self) -> pd.DataFrame:
         """Each layer's mean score, and its terms' shares of the layer's whole deviation."""
         frame, terms = self.to_frame(), ["routing", "values", "interaction"]
         frame[terms] = frame[terms].mul(frame.energy, axis=0)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+lazy import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from attnfield.fields.binding import BoundField, FieldLike, ModelOptions, bind
 from attnfield.inputs.heads import Heads, chosen_heads
@@ -30,10 +32,7 @@ from attnfield.theory.analysis.unseen_values import UnseenValues
 from attnfield.theory.core.blocks import attentions
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.patterns import chosen_rows
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.deviation import plot_head_map
 
 
 @entry_point
@@ -47,7 +46,7 @@ class DeviationVectors(Result):
 
     heads: list[tuple[int, int]]
     """Each (layer, head), in order."""
-    sites: "pd.DataFrame"
+    sites: pd.DataFrame
     """prompt, position, place, token, and whether the fit never saw its type (unseen)."""
     scores: np.ndarray
     """The score of each prompt and head, [prompts, heads]."""
@@ -82,14 +81,12 @@ class DeviationVectors(Result):
         weights = {"attention": self.attention.numpy(), "expected": self.expected.numpy()}
         return {"heads": np.array(self.heads), "scores": self.scores, **sites, **terms, **weights}
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """A map of each head's mean score.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.deviation import plot_head_map
-
         means = self.to_frame().groupby(["layer", "head"], as_index=False).score.mean()
         return plot_head_map(means, ax)
 
@@ -117,8 +114,6 @@ def deviation_vectors(
         >>> vectors.delta.shape  # heads, prompts, width
         torch.Size([3, 2, 128])
     """
-    import pandas as pd
-
     places, prompts = as_places(positions), checked_prompts(prompts)
     bound = bind(field, **options)
     if not (chosen := chosen_heads(bound.field.mean_field, heads)):

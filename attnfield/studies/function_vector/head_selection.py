@@ -19,7 +19,7 @@ from attnfield.theory.core.model import Attention, Model
 from attnfield.theory.core.progress import track
 from attnfield.theory.core.ratio import ratio
 
-Chains = Sequence[Sequence[Question]]
+type Chains = Sequence[Sequence[Question]]
 
 
 class Ranking(NamedTuple):

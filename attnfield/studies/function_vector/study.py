@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.corpus import read_pairs
@@ -30,9 +31,7 @@ from attnfield.theory.core import limits
 from attnfield.theory.core.blocks import intact, run_blocks
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.progress import track
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.interventions import plot_function_vectors
 
 METHODS = defaults.FUNCTION_VECTOR_METHODS
 HEAD_COUNTS, GAINS = (5, 10, 20), (1, 2)
@@ -60,14 +59,12 @@ class FunctionVectors(Result):
     vectors: dict[str, Steering]
     """A `Steering` for each method."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The accuracy of each method.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.interventions import plot_function_vectors
-
         return plot_function_vectors(self.to_frame(), ax)
 
 

@@ -149,7 +149,7 @@ def row(
             float(measured),
             float(standard_error),
         )
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise AttnfieldError(
             f"the predicted, measured and standard_error of {quantity!r} must each be one number"
         ) from None

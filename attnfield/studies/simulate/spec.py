@@ -176,7 +176,7 @@ class _Builder:
 
     def parameters(self) -> list[str]:
         """All that a sweep can name."""
-        tables = [table for head in self.spec.heads for table in head.parts]
+        tables = [*head.parts for head in self.spec.heads]
         makers = [(_name(table), self._maker(table["kind"], PARTS, Part)) for table in tables]
         language = self._maker(self.spec.language["kind"], LANGUAGES, Language)
         keys = {

@@ -1,7 +1,9 @@
 """A user's synthetic experiment: prediction and simulation side by side."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.axes import Axes
 
 from attnfield.result import Result
 from attnfield.runtime.entry import entry_point
@@ -11,24 +13,20 @@ from attnfield.studies.simulate.spec import read_spec
 from attnfield.theory.core.arguments import whole_number
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.progress import track
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.simulation import plot_agreement, plot_phases, plot_sweep
 
 
 class Simulation(Result):
     """Rows of `quantity`, `predicted`, `measured` and `standard_error`, after a column for each of
     the swept parameters that `meta["axes"]` lists."""
 
-    def plot(self, ax: "Axes | None" = None, quantity: str | None = None) -> "Axes":
+    def plot(self, ax: Axes | None = None, quantity: str | None = None) -> Axes:
         """One point's agreement, a sweep's curves, or for two parameters a phase diagram.
 
         Args:
             ax: where to draw. By default, a new figure.
             quantity: the only one to draw. By default, those that the sweep moves most.
         """
-        from attnfield.figures.simulation import plot_agreement, plot_phases, plot_sweep
-
         frame, label, axes = self.to_frame(), self.meta["label"], self.meta["axes"]
         if quantity is not None:
             frame = frame[frame["quantity"] == quantity]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,9 +25,8 @@ from attnfield.theory.analysis.unseen_values import UnseenValues
 from attnfield.theory.core import limits
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.windows import PADDING
-
-if TYPE_CHECKING:
-    from attnfield.simulator.pretrained.call_layout import CallLayout
+lazy from attnfield.simulator.pretrained.call_layout import CallLayout
+lazy from attnfield.simulator.pretrained.intercept import Interception
 
 _REMEMBERED_PROMPTS = 4096
 
@@ -71,8 +70,6 @@ def substitute(
         >>> replaced.allclose(model(**inputs).logits)
         False
     """
-    from attnfield.simulator.pretrained.intercept import Interception
-
     if not isinstance(model, torch.nn.Module):
         raise AttnfieldError("substitute takes a loaded transformers model, and then the field")
     require_own_threads()
@@ -97,17 +94,17 @@ class _Plan:
 
     def __init__(self, bound: BoundField, choices: list[Choice], prompts: Any):
         self.bound, self.choices = bound, [choice for choice in choices if choice.heads]
-        self.layers = {layer for choice in choices for layer in choice.heads}
+        self.layers = {*choice.heads for choice in choices}
         self.found_places: bool | None = None
         """Whether any call had a position to replace, or might have gone on to one."""
         self._unseen = UnseenValues(bound.model, bound.mean_field, max(self.layers, default=0))
         self._spelling = Spelling(lambda: bound.tokenizer.source)
         examples = [] if prompts is None else read_examples(bound, prompts)
         self._named = {tuple(one.ids.tolist()): one.locator.named for one in examples}
-        self._names = {name for named in self._named.values() for name in named}
+        self._names = {*named for named in self._named.values()}
         self._located = lru_cache(_REMEMBERED_PROMPTS)(self._locate)
 
-    def __call__(self, layout: "CallLayout") -> Substituted | None:
+    def __call__(self, layout: CallLayout) -> Substituted | None:
         edits = []
         for mode, heads, places in self.choices:
             where = None if places is None else layout.of_queries(self._marks(layout, places))
@@ -123,7 +120,7 @@ class _Plan:
         expectation = Expectation(model, field, tokens, self._unseen, with_values)
         return Substituted(expectation, edits, layout.queries)
 
-    def _marks(self, layout: "CallLayout", places: Sequence[Place]) -> Tensor:
+    def _marks(self, layout: CallLayout, places: Sequence[Place]) -> Tensor:
         """[W, T] of bool. A row that is too short for an index goes without it."""
         lengths, width = layout.prompt_lengths, layout.tokens.shape[1]
         indices = [place for place in places if isinstance(place, int)]

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
+lazy from matplotlib.axes import Axes
 
 from attnfield import defaults
 from attnfield.fields.binding import BoundField, FieldLike, ModelOptions, bind
@@ -25,9 +26,7 @@ from attnfield.theory.analysis.substitution import Mode, require_mode
 from attnfield.theory.core.errors import AttnfieldError
 from attnfield.theory.core.model import batch_tokens
 from attnfield.theory.core.windows import PADDING, Windows, batches
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.interventions import plot_head_sweep, plot_substitution
 
 
 @dataclass(repr=False)
@@ -38,14 +37,12 @@ class Substitution(Result):
     intact metric less this one.
     """
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The cost of each mode.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.interventions import plot_substitution
-
         return plot_substitution(self.to_frame(), ax)
 
 
@@ -53,14 +50,12 @@ class Substitution(Result):
 class HeadSweep(Result):
     """Rows: layer, head, and the columns of `Substitution`, with that head alone replaced."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The cost of each mode, for the 20 costliest heads.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.interventions import plot_head_sweep
-
         return plot_head_sweep(self.to_frame(), ax)
 
 

@@ -21,7 +21,7 @@ from attnfield.theory.core.blocks import intact, run_blocks
 from attnfield.theory.core.model import Attention, Model, batch_tokens
 from attnfield.theory.core.progress import track
 
-Trial = Sequence[Choice]
+type Trial = Sequence[Choice]
 
 
 class Scored(Protocol):
@@ -43,8 +43,8 @@ class Scored(Protocol):
 @torch.no_grad()
 def run_trials(bound: BoundField, batches: Iterable[Scored], trials: Sequence[Trial]) -> np.ndarray:
     """[measures, 1 + trials, items], with the intact model first."""
-    choices = [choice for trial in trials for choice in trial]
-    last = max((layer for choice in choices for layer in choice.heads), default=0)
+    choices = [*trial for trial in trials]
+    last = max((*choice.heads for choice in choices), default=0)
     unseen = UnseenValues(bound.model, bound.mean_field, last)
     with_values = any(choice.mode in MODES_WITH_MEAN_VALUES for choice in choices)
     found, indices = [], []
@@ -57,7 +57,7 @@ def run_trials(bound: BoundField, batches: Iterable[Scored], trials: Sequence[Tr
 
 def on_prompts(readout: Readout, trials: Sequence[Trial]) -> np.ndarray:
     """The metric and the loss, [2, 1 + trials, prompts]."""
-    choices = [choice for trial in trials for choice in trial]
+    choices = [*trial for trial in trials]
     for places in {tuple(choice.places) for choice in choices if choice.places}:
         readout.require_places(places)
     if any(choice.mode == "contrast" for choice in choices):
@@ -75,7 +75,7 @@ def _on_batch(expectation: Expectation, batch: Scored, trials: Sequence[Trial]) 
     ]
     needs_contrast = any(choice.mode == "contrast" for trial in trials for choice in trial)
     contrast = _head_outputs(model, batch.contrasts) if needs_contrast else ()
-    firsts = [min((n for one in trial for n in one.heads), default=depth) for trial in trials]
+    firsts = [min((*one.heads for one in trial), default=depth) for trial in trials]
     clean, reached = model.embed(tokens), 0
     found = [torch.stack(list(batch.read(run_blocks(model, tokens, residual=clean))))]
     found *= 1 + len(trials)

@@ -1,9 +1,10 @@
 """What is recorded at each checkpoint of a model's training."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from attnfield.fields.binding import BoundField
 from attnfield.inputs.prompts import Prompt, prompt_batches
@@ -13,9 +14,7 @@ from attnfield.studies.deviation.study import deviation
 from attnfield.studies.substitution.losses import substitution_losses
 from attnfield.theory.analysis.head_profiles import profiles
 from attnfield.theory.analysis.induction import induction_scores
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from attnfield.figures.training import plot_training
 
 _DEVIATION_TOKENS = 8192
 _LEARNED = 0.1
@@ -29,14 +28,12 @@ class Training(Result):
     heads' output energy), its routing share, and the best head's previous_token_score and
     induction_score. Losses and gaps have 95% intervals."""
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The losses and the induction score by step.
 
         Args:
             ax: where to draw. By default, a new figure.
         """
-        from attnfield.figures.training import plot_training
-
         return plot_training(self.to_frame(), ax, self.meta["induction_onset"])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 _PIECE_BYTES, _PIECES = (32 << 20) - (1 << 16), 8
 """32 MiB is the most that glibc takes from its heap in one piece."""
-_held: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
+_held: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def reserve() -> object:

@@ -14,7 +14,7 @@ from attnfield.theory.core.patterns import Pattern, Span, widened
 from attnfield.theory.core.softmax import Softmax
 from attnfield.theory.field.context_kernel import Expected
 
-Tiles = Iterator[tuple[Span, Tensor]]
+type Tiles = Iterator[tuple[Span, Tensor]]
 
 _ROWS, _WEIGHTS_PER_THREAD = 64, 1 << 18
 
