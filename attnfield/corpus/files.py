@@ -7,10 +7,9 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from compression import zstd
 from pathlib import Path
 from typing import Any
-
-lazy import pyarrow
 
 from attnfield.theory.core.errors import AttnfieldError
 
@@ -22,16 +21,11 @@ _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar")
 _OFFICE_SUFFIXES = (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ods")
 _BOILERPLATE = ("readme", "license", "licence")
 
-
-def _open_zstd(path: Path) -> Any:
-    return pyarrow.input_stream(path, compression="zstd")
-
-
 _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _open_zstd,
+    ".zst": zstd.open,
 }
 
 
@@ -123,6 +117,6 @@ def read_lines(path: Path, encoding: str, limit: int = -1) -> Iterator[str]:
             f"{path}, line {number}: not {encoding} text ({reason}); if it is text, "
             "name its encoding with --encoding (such as cp1252 or utf-16)"
         ) from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
         cause = getattr(error, "strerror", None) or error
         raise AttnfieldError(f"{path} cannot be read: {cause}") from None

@@ -7,6 +7,7 @@ import json
 import lzma
 import subprocess
 import sys
+from compression import zstd
 from pathlib import Path
 
 import pyarrow
@@ -150,6 +151,8 @@ def test_constructor_refuses(make, message):
         ("a.png", b"\x89PNG\r\n", "--encoding"),
         ("a.txt", "\n \n", "no text"),
         ("a.txt.gz", gzip.compress(b"text", mtime=0)[:-6], "cannot be read"),
+        ("a.txt.zst", zstd.compress(b"text")[:-2], "cannot be read"),
+        ("a.txt.zst", b"not compressed", "cannot be read"),
         ("a.zip", b"PK", "unpack"),
         ("a.parquet", "text", "as Parquet"),
         ("a.jsonl", JSON_LINES + '{"text": \n', "line 4: invalid JSON"),
