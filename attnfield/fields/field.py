@@ -81,20 +81,24 @@ class Field:
 
     def own_source(self) -> ModelSource:
         """The field's model, loaded again if it has a Hub name or a folder."""
-        with _opening:
-            if self.source is None:
-                if self.meta["source"] is None:
-                    raise AttnfieldError("the field's model has no Hub name or folder: pass model=")
-                if (folder := Path(self.meta["source"])).is_absolute() and not folder.is_dir():
-                    raise AttnfieldError(
-                        f"the field's model folder {folder} does not exist: move the field and the "
-                        "folder together, or name the model with --model (model=)"
-                    )
-                start = self.mean_field.architecture.start_token
-                revision = self.meta["commit"] or self.meta["revision"]
-                name, dtype = self.meta["source"], self.meta["dtype"]
-                self.source = open_model(name, revision=revision, dtype=dtype, start_token=start)
+        if self.source is None:
+            with _opening:
+                self.source = self.source or self._open_source()
         return self.source
+
+    def _open_source(self) -> ModelSource:
+        if self.meta["source"] is None:
+            raise AttnfieldError("the field's model has no Hub name or folder: pass model=")
+        if (folder := Path(self.meta["source"])).is_absolute() and not folder.is_dir():
+            raise AttnfieldError(
+                f"the field's model folder {folder} does not exist: move the field and the "
+                "folder together, or name the model with --model (model=)"
+            )
+        start = self.mean_field.architecture.start_token
+        revision = self.meta["commit"] or self.meta["revision"]
+        return open_model(
+            self.meta["source"], revision=revision, dtype=self.meta["dtype"], start_token=start
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
